@@ -1,0 +1,43 @@
+"""Suture runs, differentiates and fine-tunes ONNX models on JAX/XLA."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import passes
+    from .graph import Model
+    from .graph.errors import SutureError
+    from .graph.loading import load
+    from .graph.saving import save
+    from .runtime.functional import to_jax
+    from .runtime.session import Session
+    from .runtime.session import Session as compile
+    from .runtime.trainer import Trainer
+
+__all__ = ["Model", "Session", "SutureError", "Trainer", "compile", "load", "passes", "save", "to_jax"]
+
+# Each name is imported on first use, so that only those who run a model pay for JAX.
+_HOMES = {
+    "Model": "graph:Model",
+    "Session": "runtime.session:Session",
+    "SutureError": "graph.errors:SutureError",
+    "Trainer": "runtime.trainer:Trainer",
+    "compile": "runtime.session:Session",
+    "load": "graph.loading:load",
+    "passes": "passes:",
+    "save": "graph.saving:save",
+    "to_jax": "runtime.functional:to_jax",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'suture' has no attribute {name!r}")
+    module_name, _, attribute = _HOMES[name].partition(":")
+    module = importlib.import_module(f"{__name__}.{module_name}")
+    globals()[name] = value = getattr(module, attribute) if attribute else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

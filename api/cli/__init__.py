@@ -1,0 +1,28 @@
+"""The `suture` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from . import inspect, opt, run
+
+app = typer.Typer(
+    help="Run, differentiate and fine-tune ONNX models on JAX/XLA.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (inspect.inspect, opt.opt, run.run):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        from ..graph.errors import SutureError
+
+        if not isinstance(error, SutureError):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,7 @@
+"""`suture inspect`."""
+
+from .options import ModelPath
+
+
+def inspect(model: ModelPath) -> None:
+    """Describe a model."""

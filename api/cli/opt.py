@@ -1,0 +1,31 @@
+"""`suture opt`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import DumpDir, ModelPath, Passes
+
+
+def opt(
+    model: ModelPath,
+    passes: Passes = "simplify",
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to save the result.")] = None,
+    dump_dir: DumpDir = None,
+) -> None:
+    """Run passes on a model. With no --output or --dump-dir, print the result as text.
+
+    \b
+    Example:
+      suture opt model.onnx --passes 'simplify,gradient{of=logits}' -o gradient.onnx
+    """
+    from ..graph import listing
+    from ..graph.saving import save
+    from ..passes import Pipeline
+
+    result = Pipeline(passes or "").run(model, dump_dir)
+    if output:
+        save(result, output)
+    elif not dump_dir:
+        typer.echo(listing(result), nl=False)

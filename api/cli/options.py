@@ -1,0 +1,15 @@
+"""Arguments and options that mean the same in every command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://org/repo/file.onnx.")]
+Passes = Annotated[str | None, typer.Option(help="A pipeline, such as 'simplify,gradient{of=loss}'.")]
+DumpDir = Annotated[Path | None, typer.Option(help="A folder for the graph after each pass.")]
+DeviceName = Annotated[str | None, typer.Option(help="cpu, gpu or gpu:1. By default the GPU when there is one.")]
+Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16 or float16.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="Make two runs give the same bits.")]
+Initializers = Annotated[Path | None, typer.Option(help="A safetensors file of weights to supply by name.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for a script to read.")]

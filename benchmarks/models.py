@@ -1,0 +1,112 @@
+"""The real models that benchmarks and slow tests use, as PyTorch modules and as ONNX exports."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+
+EXPORTERS = ("torchscript", "dynamo")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "suture-exports"
+
+Batch = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    repository: str
+    model_class: type
+    config: Callable[[], hf.PretrainedConfig]
+    reads_images: bool = False
+
+    @property
+    def input_names(self) -> list[str]:
+        return ["pixel_values"] if self.reads_images else ["input_ids", "attention_mask"]
+
+    def inputs(self, rng: np.random.Generator, batch: int, size: int) -> Batch:
+        """Random unpadded inputs; `size` is the sequence length or the image's side."""
+        if self.reads_images:
+            return {"pixel_values": rng.standard_normal((batch, 3, size, size), np.float32)}
+        ids = rng.integers(5, 30_000, (batch, size))
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+ARCHITECTURES = {
+    "minilm": Architecture(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        hf.BertForSequenceClassification,
+        lambda: hf.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+    ),
+    "roberta": Architecture(
+        "FacebookAI/roberta-base",
+        hf.RobertaForSequenceClassification,
+        lambda: hf.RobertaConfig(vocab_size=50265, max_position_embeddings=514, type_vocab_size=1),
+    ),
+    "distilgpt2": Architecture("distilbert/distilgpt2", hf.GPT2LMHeadModel, lambda: hf.GPT2Config(n_layer=6)),
+    "resnet50": Architecture(
+        "microsoft/resnet-50",
+        hf.ResNetForImageClassification,
+        lambda: hf.ResNetConfig(num_labels=1000),
+        reads_images=True,
+    ),
+}
+
+
+class Logits(torch.nn.Module):
+    """A Hugging Face model with positional inputs and one output."""
+
+    def __init__(self, model: torch.nn.Module, input_names: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.input_names = input_names
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.input_names, inputs))).logits
+
+
+def build(name: str, *, pretrained: bool) -> Logits:
+    """The model in evaluation mode, with the same weights on every call. Only `pretrained` needs a network."""
+    architecture = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    if pretrained:
+        model = architecture.model_class.from_pretrained(architecture.repository, dtype=torch.float32)
+    else:
+        model = architecture.model_class(architecture.config())
+    model.config.use_cache = False
+    with torch.no_grad():
+        for parameter in model.parameters():
+            # The TorchScript exporter merges equal tensors, which would tie all freshly initialised biases.
+            if parameter.min() == parameter.max():
+                parameter.add_(torch.randn_like(parameter), alpha=0.01)
+    return Logits(model, architecture.input_names).eval()
+
+
+def export(name: str, exporter: str, *, pretrained: bool) -> Path:
+    """The path of the model's export with dynamic axes, made on first use."""
+    folder = CACHE / f"{name}-{exporter}-{'pretrained' if pretrained else 'random'}-torch{torch.__version__}"
+    if not folder.exists():
+        staging = folder.with_name(f"{folder.name}.{os.getpid()}")
+        staging.mkdir(parents=True)
+        _export(ARCHITECTURES[name], build(name, pretrained=pretrained), exporter, staging / "model.onnx")
+        staging.rename(folder)
+    return folder / "model.onnx"
+
+
+def _export(architecture: Architecture, module: Logits, exporter: str, path: Path) -> None:
+    example = architecture.inputs(np.random.default_rng(0), 2, 64)
+    if "attention_mask" in example:
+        example["attention_mask"][1, 40:] = 0  # tracing an all-ones mask would drop the mask from the graph
+    axes = {0: "batch", 2: "height", 3: "width"} if architecture.reads_images else {0: "batch", 1: "sequence"}
+    if exporter == "dynamo":
+        options = {"dynamic_shapes": (tuple(axes for _ in example),)}
+    else:
+        options = {"dynamic_axes": dict.fromkeys(example, axes), "dynamo": False}
+    with warnings.catch_warnings(action="ignore"):
+        arguments = tuple(map(torch.from_numpy, example.values()))
+        torch.onnx.export(
+            module, arguments, path, input_names=list(example), output_names=["logits"], verbose=False, **options
+        )

@@ -1,0 +1,49 @@
+"""Every error that a user's model, data or options can cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SutureError(Exception):
+    """The base of every error that a user's model, data or options can cause."""
+
+
+class ModelError(SutureError):
+    """The model cannot be read, or is not valid ONNX."""
+
+
+class UnsupportedError(SutureError):
+    """The model is valid, but uses something that Suture cannot compile."""
+
+
+class InputError(SutureError, ValueError):
+    """An input, label or supplied weight does not fit the model."""
+
+
+class OptionError(SutureError, ValueError):
+    """An option has a value that cannot be used."""
+
+
+class PipelineError(SutureError):
+    """A pipeline is malformed, or one of its passes failed."""
+
+
+class GradientError(SutureError):
+    """The gradient that was asked for cannot be built."""
+
+
+class StorageError(SutureError):
+    """A file could not be written."""
+
+
+def suggestion(name: str, candidates: Iterable[str]) -> str:
+    """A sentence to append to an error, naming the candidates nearest to `name`; empty if none is near."""
+    near = difflib.get_close_matches(name, list(candidates), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def abridged(items: Iterable[str], most: int = 8) -> str:
+    """`items` joined by commas, with those past the first `most` counted instead."""
+    items = list(items)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest

@@ -1,0 +1,109 @@
+"""ONNX messages to the IR."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from . import protos
+from .errors import ModelError
+from .ir import Constant, Graph, Model, Node, Tensor, Variable
+from .weights import ProtoWeight, SparseWeight, Weight
+
+Scope = ChainMap[str, Tensor]
+
+
+class Reader:
+    """Builds IR objects that keep references into the messages, so those must not change afterwards.
+
+    Args:
+        weight_of: Makes the handle for a tensor.
+        arguments: When reading a function's body, the attributes of the call.
+    """
+
+    def __init__(
+        self, weight_of: Callable[[onnx.TensorProto], Weight] = ProtoWeight, arguments: Mapping[str, Any] | None = None
+    ) -> None:
+        self._weight_of = weight_of
+        self._arguments = arguments or {}
+
+    def model(self, proto: onnx.ModelProto) -> Model:
+        if not proto.HasField("graph"):
+            raise ModelError("it holds no graph, so it is not an ONNX model")
+        fields: dict[str, Any] = {field.name: value for field, value in proto.ListFields()}
+        header = onnx.ModelProto(**{name: fields[name] for name in fields if name not in ("graph", "functions")})
+        opsets = {protos.domain_of(entry.domain): entry.version for entry in proto.opset_import}
+        return Model(self.graph(proto.graph, ChainMap()), opsets, list(proto.functions), header)
+
+    def graph(self, proto: onnx.GraphProto, outer: Scope) -> Graph:
+        initializers = [self._constant(tensor) for tensor in proto.initializer]
+        initializers += [Constant(sparse.values.name, SparseWeight(sparse)) for sparse in proto.sparse_initializer]
+        scope = outer.new_child()
+        for tensor in initializers:
+            _define(scope, tensor)
+        for info in proto.input:
+            if not isinstance(scope.maps[0].get(info.name), Constant):
+                _define(scope, _variable(info.name, info))
+        nodes = self._nodes(proto.node, scope, {info.name: info for info in (*proto.value_info, *proto.output)})
+        outputs = [_find(scope, info.name, f"graph {proto.name!r} outputs") for info in proto.output]
+        return Graph(nodes, [scope[info.name] for info in proto.input], outputs, initializers, proto.name, proto)
+
+    def function(self, proto: onnx.FunctionProto, inputs: Sequence[Tensor | None]) -> Graph:
+        """The body as a graph that captures `inputs`."""
+        padded = [*inputs, *[None] * len(proto.input)]
+        scope: Scope = ChainMap({name: tensor or Variable("") for name, tensor in zip(proto.input, padded)})
+        nodes = self._nodes(proto.node, scope, {})
+        return Graph(nodes, outputs=[_find(scope, name, f"function {proto.name!r} outputs") for name in proto.output])
+
+    def _nodes(
+        self, nodes: Iterable[onnx.NodeProto], scope: Scope, declared: Mapping[str, onnx.ValueInfoProto]
+    ) -> list[Node]:
+        # All outputs come first, since a file may list its nodes in any order.
+        written = [(node, [_variable(name, declared.get(name)) for name in node.output]) for node in nodes]
+        for _, outputs in written:
+            for tensor in outputs:
+                _define(scope, tensor)
+        return [self._node(node, outputs, scope) for node, outputs in written]
+
+    def _node(self, proto: onnx.NodeProto, outputs: Sequence[Tensor], scope: Scope) -> Node:
+        attrs = {}
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                attrs[attribute.name] = self.attribute(attribute, scope)
+            elif attribute.ref_attr_name in self._arguments:
+                value = self._arguments[attribute.ref_attr_name]
+                attrs[attribute.name] = value.copy() if isinstance(value, (Graph, Constant, list)) else value
+        user = f"{proto.op_type} node {proto.name!r} reads"
+        inputs = [_find(scope, name, user) if name else Variable("") for name in proto.input]
+        metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        return Node(proto.op_type, proto.name, attrs, inputs, outputs, protos.domain_of(proto.domain), metadata, proto)
+
+    def attribute(self, proto: AttributeProto, scope: Scope) -> Any:
+        if proto.type == AttributeProto.GRAPH:
+            return self.graph(proto.g, scope)
+        if proto.type == AttributeProto.TENSOR:
+            return self._constant(proto.t)
+        return protos.plain_value(proto)
+
+    def _constant(self, proto: onnx.TensorProto) -> Constant:
+        if any(size < 0 for size in proto.dims):
+            raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)}; sizes cannot be negative")
+        return Constant(proto.name, self._weight_of(proto), proto)
+
+
+def _variable(name: str, info: onnx.ValueInfoProto | None) -> Variable:
+    return Variable(name) if info is None else Variable(name, *protos.tensor_type(info.type), info)
+
+
+def _define(scope: Scope, tensor: Tensor) -> None:
+    if tensor.name and scope.maps[0].setdefault(tensor.name, tensor) is not tensor:
+        raise ModelError(f"the tensor {tensor.name!r} is defined twice")
+
+
+def _find(scope: Scope, name: str, user: str) -> Tensor:
+    try:
+        return scope[name]
+    except KeyError:
+        raise ModelError(f"{user} {name!r}, which no input, initializer or node defines") from None

@@ -1,0 +1,64 @@
+"""What ONNX's op definitions say, cached."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from .reader import Reader
+
+# The version that every model is brought up to. From here on each op has one form; later opsets only add to it.
+MIN_OPSET = 21
+
+_RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"} | {
+    "RandomUniformLike"
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An op's schema, in plain Python because each access to an OpSchema builds its fields anew."""
+
+    schema: onnx.defs.OpSchema
+    input_types: tuple[str, ...]
+    output_types: tuple[str, ...]
+    allowed_types: Mapping[str, list[str]]
+    required_attributes: frozenset[str]
+    attributes: frozenset[str]
+    defaults: Mapping[str, Any]
+
+    def input_type(self, position: int) -> str:
+        return self.input_types[min(position, len(self.input_types) - 1)]
+
+    def output_type(self, position: int) -> str:
+        return self.output_types[min(position, len(self.output_types) - 1)]
+
+
+@functools.cache
+def signature(op: str, domain: str, version: int) -> Signature | None:
+    """The definition in force at `version`, or None for an op that ONNX does not define."""
+    try:
+        schema = onnx.defs.get_schema(op, version, domain)
+    except (onnx.defs.SchemaError, TypeError):  # TypeError: a version too large for a C int
+        return None
+    attributes = schema.attributes
+    return Signature(
+        schema,
+        tuple(parameter.type_str for parameter in schema.inputs),
+        tuple(parameter.type_str for parameter in schema.outputs),
+        {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints},
+        frozenset(name for name, attribute in attributes.items() if attribute.required),
+        frozenset(attributes),
+        {
+            name: Reader().attribute(attribute.default_value, ChainMap())
+            for name, attribute in attributes.items()
+            if attribute.default_value.type
+        },
+    )
+
+
+def is_random(kind: str) -> bool:
+    return kind in _RANDOM

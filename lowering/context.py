@@ -1,0 +1,117 @@
+"""What a rule can ask of the trace that it runs in."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..graph import Node
+from ..graph.errors import InputError
+
+# A JAX array or tracer, or a NumPy array where the value is known while tracing.
+Array = Any
+
+
+@dataclass(frozen=True)
+class Target:
+    """What an executable is being traced for."""
+
+    platform: str = "cpu"
+    precision: str = "float32"
+
+
+@dataclass
+class Check:
+    """A condition on data, tested by the executable. `message` has a `{}` for the offending value."""
+
+    holds: Array
+    found: Array
+    message: str
+
+
+class NeedsValue(Exception):
+    """Tracing cannot go on until `value` has been computed."""
+
+    def __init__(self, value: Array, node: Node) -> None:
+        self.value = value
+        self.node = node
+
+
+@dataclass
+class Trace:
+    """The state of one trace.
+
+    Attributes:
+        key: The PRNG key of this run.
+        checks: Collects the conditions that rules require. None where nobody could report a failure.
+        answers: The values that an earlier piece of a cut graph has computed, in the order that `known` asks for them.
+        node: The node being lowered.
+    """
+
+    target: Target
+    key: Array = None
+    checks: list[Check] | None = None
+    answers: list[np.ndarray] = field(default_factory=list)
+    node: Node = field(default_factory=lambda: Node(""))
+
+
+_CURRENT: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    return _CURRENT.get()
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[Trace]:
+    # Left to itself, JAX would cut int64 to int32, and run float32 products as TF32 on a GPU.
+    precision = "default" if trace.target.precision == "tf32" else "highest"
+    token = _CURRENT.set(trace)
+    try:
+        with (
+            jax.enable_x64(True),
+            jax.default_matmul_precision(precision),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            np.errstate(all="ignore"),
+        ):
+            yield trace
+    finally:
+        _CURRENT.reset(token)
+
+
+def is_known(value: Array) -> bool:
+    return isinstance(value, (np.ndarray, np.generic))
+
+
+def known(value: Array) -> np.ndarray:
+    """`value` as a NumPy array. If it depends on data, the graph is cut and this node is lowered again afterwards."""
+    if not isinstance(value, jax.core.Tracer):
+        return np.asarray(value)
+    trace = current()
+    if trace.answers:
+        return trace.answers.pop(0)
+    raise NeedsValue(value, trace.node)
+
+
+def require(holds: Array, message: str, found: Array = 0) -> None:
+    """Makes the run fail with `message`, whose `{}` stands for the integer `found`, unless the scalar `holds`."""
+    trace = current()
+    message = trace.node.label.replace("{", "{{").replace("}", "}}") + ": " + message
+    if not isinstance(holds, jax.core.Tracer):
+        if not holds:
+            raise InputError(message.format(found))
+    elif trace.checks is not None:
+        trace.checks.append(Check(holds, found, message))
+
+
+def random_key(seed: float | None = None) -> Array:
+    """A key for the current node. It changes from run to run, and follows the session's seed and the node's own."""
+    trace = current()
+    identity = f"{trace.node.outputs[0].name}:{seed}"
+    return jax.random.fold_in(jax.random.wrap_key_data(trace.key, impl="threefry2x32"), zlib.crc32(identity.encode()))

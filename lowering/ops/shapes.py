@@ -1,0 +1,89 @@
+"""Ops that read shapes or rearrange elements."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from ...graph import Node
+from ..context import Array
+from ..registry import lowers
+
+
+@lowers("Shape")
+def shape(x: Array, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@lowers("Size")
+def size(x: Array) -> Array:
+    return np.array(x.size, np.int64)
+
+
+@lowers("Identity")
+def identity(xp: Any, x: Array) -> Array:
+    return x
+
+
+@lowers("Reshape", known=["shape"])
+def reshape(xp: Any, x: Array, shape: Array, *, allowzero: int = 0) -> Array:
+    return x.reshape(
+        [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape.tolist())]
+    )
+
+
+@lowers("Flatten")
+def flatten(xp: Any, x: Array, *, axis: int = 1) -> Array:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@lowers("Squeeze", known=["axes"])
+def squeeze(xp: Any, x: Array, axes: Array = None) -> Array:
+    return xp.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()))
+
+
+@lowers("Unsqueeze", known=["axes"])
+def unsqueeze(xp: Any, x: Array, axes: Array) -> Array:
+    return xp.expand_dims(x, tuple(axes.ravel().tolist()))
+
+
+@lowers("Transpose")
+def transpose(xp: Any, x: Array, *, perm: list[int] | None = None) -> Array:
+    return xp.transpose(x, perm)
+
+
+@lowers("Expand", known=["shape"])
+def expand(xp: Any, x: Array, shape: Array) -> Array:
+    return xp.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
+
+
+@lowers("Tile", known=["repeats"])
+def tile(xp: Any, x: Array, repeats: Array) -> Array:
+    return xp.tile(x, repeats.tolist())
+
+
+@lowers("Concat")
+def concat(xp: Any, *parts: Array, axis: int) -> Array:
+    return xp.concatenate(parts, axis)
+
+
+@lowers("Split", known=["sizes"])
+def split(
+    xp: Any, x: Array, sizes: Array = None, *, node: Node, axis: int = 0, num_outputs: int | None = None
+) -> tuple[Array, ...]:
+    length, count = x.shape[axis], len(node.outputs)
+    if sizes is None:
+        return tuple(xp.split(x, [min(-(-length // count) * part, length) for part in range(1, count)], axis))
+    if sizes.sum() != length:
+        raise ValueError(f"the sizes {sizes.tolist()} do not add up to {length}")
+    return tuple(xp.split(x, list(itertools.accumulate(sizes.tolist()))[:-1], axis))
+
+
+@lowers("Pad", known=["pads", "axes"])
+def pad(xp: Any, x: Array, pads: Array, value: Array = None, axes: Array = None, *, mode: str = "constant") -> Array:
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
+    cropped = x[tuple(slice(max(-low, 0), size - max(-high, 0)) for size, (low, high) in zip(x.shape, widths.tolist()))]
+    options = {"constant_values": value.reshape(())} if mode == "constant" and value is not None else {}
+    return xp.pad(cropped, np.maximum(widths, 0).tolist(), mode, **options) if x.ndim else x

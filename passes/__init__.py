@@ -1,0 +1,11 @@
+"""Graph-to-graph passes, and the pipeline that orders, checks and dumps them. Nothing here imports JAX."""
+
+from .assign_streams import AssignStreams
+from .base import Pass
+from .gradient import Gradient
+from .layout_external_data import LayoutExternalData
+from .pipeline import Pipeline
+from .share_initializers import ShareInitializers
+from .simplify import Simplify
+
+__all__ = ["AssignStreams", "Gradient", "LayoutExternalData", "Pass", "Pipeline", "ShareInitializers", "Simplify"]

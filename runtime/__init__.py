@@ -1,0 +1,1 @@
+"""Devices, weights in memory, executables, sessions and training."""

@@ -1,0 +1,37 @@
+"""A bounded, thread-safe cache of things that are slow to make."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class _Slot(Generic[Item]):
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    item: Item | None = None
+
+
+class Cache(Generic[Item]):
+    """Keeps the `capacity` most recently used items. Threads that ask for the same missing one make it once."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._slots: OrderedDict[Hashable, _Slot[Item]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
+        with self._lock:
+            if (slot := self._slots.get(key)) is None:
+                slot = self._slots[key] = _Slot()
+                if len(self._slots) > self._capacity:
+                    self._slots.popitem(last=False)
+            self._slots.move_to_end(key)
+        if slot.item is None:
+            with slot.lock:
+                if slot.item is None:
+                    slot.item = make()
+        return slot.item
