@@ -49,7 +49,8 @@ def _node(node: Node) -> Iterator[str]:
     arguments = [quoted(tensor.name) for tensor in node.inputs]
     arguments += [f"{quoted(k)}={_attribute(v)}" for k, v in node.attrs.items() if not isinstance(v, Graph)]
     outputs = _names(tensor.name for tensor in node.outputs)
-    yield f"{outputs} = {quoted(f'{node.domain}.{node.op}' if node.domain else node.op)}({', '.join(arguments)}){_notes(node.metadata)}"
+    op = f"{node.domain}.{node.op}" if node.domain else node.op
+    yield f"{outputs} = {quoted(op)}({', '.join(arguments)}){_notes(node.metadata)}"
     for name, value in node.attrs.items():
         if isinstance(value, Graph):
             yield from _indented([f"{quoted(name)}:", *_indented(_graph(value))])

@@ -13,11 +13,11 @@ Reducer = Callable[..., Array]
 
 
 def lowest(dtype: Any) -> Any:
-    return False if dtype == bool else jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -jnp.inf
+    return False if dtype == jnp.bool else jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -jnp.inf
 
 
 def highest(dtype: Any) -> Any:
-    return True if dtype == bool else jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else jnp.inf
+    return True if dtype == jnp.bool else jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else jnp.inf
 
 
 _REDUCERS: dict[str, Reducer] = {
