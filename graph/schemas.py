@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from .ir import Constant, Node
 from .reader import Reader
 
 # The version that every model is brought up to. From here on each op has one form; later opsets only add to it.
@@ -62,3 +63,14 @@ def signature(op: str, domain: str, version: int) -> Signature | None:
 
 def is_random(kind: str) -> bool:
     return kind in _RANDOM
+
+
+def draws(node: Node) -> bool:
+    """Whether this node may draw random numbers. A Dropout that is off for good does not."""
+    kind = node.attrs.get("forward_op", node.kind)
+    if kind != "Dropout":
+        return is_random(kind)
+    _, _, mode = (*node.operands[: node.attrs.get("forward_inputs")], None, None)[:3]
+    if mode is not None and mode.producer is not None and mode.producer.kind == "Constant":
+        mode = Constant.from_attributes(mode.producer.attrs)
+    return bool(mode.values.any()) if isinstance(mode, Constant) else mode is not None

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..graph import Model, Tensor, normalize, prune
 from ..graph.errors import InputError
-from ..graph.schemas import is_random
+from ..graph.schemas import draws
 from .analysis import TraceTimeValues, check_supported
 from .context import Array, Check, NeedsValue, Target, Trace, current, is_known, tracing
 from .interpreter import Interpreter, Values
@@ -99,7 +99,7 @@ class Program:
             tensor: tensor.values for tensor in model.graph.initializers if tensor in early.initializers
         }
         self.known_inputs = {tensor.name for tensor in early.inputs}
-        self.is_random = any(is_random(node.kind) for node in model.graph.all_nodes())
+        self.is_random = any(draws(node) for node in model.graph.all_nodes())
         self._interpreter = Interpreter(model, early.nodes)
         self._tensors = {tensor.name: tensor for tensor in model.graph.defined()}
 
