@@ -1,0 +1,60 @@
+"""ONNX's own node cases. Select a family with `-k`, as in `pytest tests/ops/test_node_cases.py -k resize`."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from suture import backend
+
+# Each of these must fail, so a fix has to remove its line.
+KNOWN_FAILURES = {}
+
+
+def node_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the generators overflow on purpose
+        cases = collect_testcases()
+    for case in cases:
+        reason = KNOWN_FAILURES.get(case.name)
+        marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+        yield pytest.param(case, id=case.name.removeprefix("test_"), marks=marks)
+
+
+def as_value(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return [as_value(item) for item in value]
+    return value if value is None or isinstance(value, dict) else np.asarray(value)
+
+
+def assert_matches(found, expected, rtol, atol):
+    if expected is None or isinstance(expected, dict):
+        assert found == expected
+    elif isinstance(expected, list):
+        assert isinstance(found, list)
+        for pair in zip(found, expected, strict=True):
+            assert_matches(*pair, rtol, atol)
+    elif expected.dtype.kind in "OU":
+        assert found.shape == expected.shape
+        assert found.tolist() == expected.tolist()
+    else:
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        if "float" not in expected.dtype.name:
+            np.testing.assert_array_equal(found, expected)
+            return
+        if expected.dtype.name == "bfloat16":
+            rtol = max(rtol, 2**-6)  # as in ONNX's own runner
+        np.testing.assert_allclose(found.astype(np.float64), expected.astype(np.float64), rtol, atol)
+
+
+@pytest.mark.parametrize("case", list(node_cases()))
+def test_node(case):
+    prepared = backend.prepare(case.model)
+    for inputs, expected in case.data_sets:
+        found = prepared.run([as_value(value) for value in inputs])
+        assert_matches(list(found), [as_value(value) for value in expected], case.rtol, case.atol)
