@@ -1,15 +1,20 @@
 """The one place where XLA is asked to compile."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from ..lowering import Target
+from ..graph.errors import StorageError
+from ..graph.files import replacing
+from ..lowering import Target, compat
+from . import disk_cache
 from .cache import Cache
-from .devices import Device
+from .devices import Device, raise_if_out_of_memory
 
 MAX_EXECUTABLES = 64
 
@@ -19,37 +24,90 @@ logger = logging.getLogger("suture")
 class Compiler:
     """Compiles pure functions for one device, and keeps the executables that were used last.
 
+    Args:
+        deterministic: Leaves out the GPU kernels whose results vary from run to run.
+        dump_dir: A folder for each executable's StableHLO and optimized HLO.
+
     Attributes:
         executables: May be replaced with the cache of another compiler whose `settings` are equal.
+        compile_count: How many executables were made, those read from the disk cache included.
     """
 
-    def __init__(self, device: Device, target: Target) -> None:
+    def __init__(
+        self,
+        device: Device,
+        target: Target,
+        deterministic: bool = False,
+        dump_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.device = device
         self.target = target
+        self.deterministic = deterministic
         self.compile_count = 0
         self.executables: Cache[Any] = Cache(MAX_EXECUTABLES)
+        self._dump_dir = None if dump_dir is None else Path(dump_dir)
 
     @property
     def settings(self) -> Hashable:
         """All that an executable depends on, besides the function and its argument types."""
-        return self.device, self.target
+        return self.device, self.target, self.deterministic
 
     def call(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
         """Runs `function(*arguments)` as an executable. `key` must tell the function and its argument types apart."""
-        with jax.enable_x64(True):
-            results = self.executables.get(key, lambda: self._compile(function, arguments, donate))(*arguments)
-        # On CPU the executable reads the caller's arrays in place, so it must end before the caller goes on.
-        return jax.block_until_ready(results) if self.target.platform == "cpu" else results
+        try:
+            with jax.enable_x64(True):
+                results = self.executables.get(key, lambda: self.compile(function, arguments, donate))(*arguments)
+            # On CPU the executable reads the caller's arrays in place, so it must end before the caller goes on.
+            return jax.block_until_ready(results) if self.target.platform == "cpu" else results
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise_if_out_of_memory(error, self.device)
+            raise
 
-    def _compile(self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int]) -> Any:
+    def compile(
+        self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = ()
+    ) -> jax.stages.Compiled:
+        """The executable for `function`. Abstract arguments may be placed on a GPU that this machine lacks."""
         started = time.perf_counter()
-        with jax.default_device(self.device):
+        is_present = self.device in jax.local_devices() or self.device.platform == "cpu"
+        with jax.enable_x64(True), jax.default_device(self.device if is_present else None):
             # A new function each time, since JAX keeps what it has traced for as long as the function lives.
-            traced = jax.jit(lambda *values: function(*values), donate_argnums=donate).trace(*arguments)
-            executable = traced.lower().compile()
+            lowered = jax.jit(lambda *values: function(*values), donate_argnums=donate).trace(*arguments).lower()
+            self._dump("stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
+            options = compat.gpu_options(self.deterministic) if self.target.platform == "gpu" else {}
+            can_be_kept = is_present and _is_on_one_device(arguments) and not compat.calls_python(lowered)
+            executable = self._load_or_compile(lowered, options) if can_be_kept else lowered.compile(options)
+        self._dump("optimized.hlo", executable.as_text)
         self.compile_count += 1
         logger.info("compiled executable %d in %.2f s", self.compile_count, time.perf_counter() - started)
         return executable
+
+    def _load_or_compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+        if (disk := disk_cache.DiskCache.configured()) is None:
+            return lowered.compile(options)
+        key = disk_cache.cache_key(lowered, options, self.device)
+        if (executable := disk.load(key, lowered, self.device)) is not None:
+            logger.info("read the executable from the disk cache")
+            return executable
+        started = time.perf_counter()
+        executable = lowered.compile(options)
+        if time.perf_counter() - started >= disk_cache.MIN_COMPILE_SECONDS:
+            disk.store(key, executable)
+        return executable
+
+    def _dump(self, suffix: str, text: Callable[[], str | None]) -> None:
+        if self._dump_dir is None:
+            return
+        try:
+            self._dump_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"cannot dump to {self._dump_dir}: {error.strerror}") from None
+        with replacing(self._dump_dir / f"executable-{self.compile_count:02}.{suffix}") as file:
+            file.write((text() or "").encode())
+
+
+def _is_on_one_device(arguments: Any) -> bool:
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
+    return all(isinstance(sharding, jax.sharding.SingleDeviceSharding | None) for sharding in shardings)
 
 
 def signature(*values: Any) -> Hashable:

@@ -65,7 +65,7 @@ class Session:
         seed: int = 0,
     ) -> None:
         self.device = choose_device(device)
-        self._compiler = Compiler(self.device, target_for(self.device, precision))
+        self._compiler = Compiler(self.device, target_for(self.device, precision), deterministic, dump_dir)
         passes = default_pipeline() if pipeline is None else Pipeline(pipeline)
         self._binding = Binding(load(model), initializers or {}, passes, self._compiler, dump_dir)
         self._keys = ((seed, run) for run in itertools.count())

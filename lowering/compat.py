@@ -1,0 +1,47 @@
+"""What differs between the supported versions of JAX, and the few things that only its internals can tell."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import hardware_utils, xla_bridge
+
+JAX_VERSION = jax.__version_info__[:2]
+
+_metadata = importlib.import_module(
+    "jax.experimental.xla_metadata" if JAX_VERSION >= (0, 11) else "jax.experimental.scheduling_groups"
+)
+
+
+def on_stream(function: Callable[..., Any], stream: int) -> Callable[..., Any]:
+    """`function` as a call that a GPU runs on a side stream. Such calls must not nest."""
+    return _metadata.xla_metadata_call(function, _xla_stream_annotation=str(stream), inlineable="false")
+
+
+def gpu_options(deterministic: bool) -> dict[str, Any]:
+    """XLA's options for one GPU executable."""
+    options: dict[str, Any] = {}
+    if deterministic:
+        # Without the second, 0.11 finds no deterministic kernel for a plain matrix product.
+        options |= {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
+    if JAX_VERSION >= (0, 12):
+        options["xla_gpu_experimental_parallel_async_compute_limit"] = 8  # the default is two streams
+    return options
+
+
+def jax_has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def machine_has_nvidia_gpu() -> bool:
+    return hardware_utils.has_visible_nvidia_gpu()
+
+
+def kept_arguments(lowered: jax.stages.Lowered) -> list[int]:
+    """Which of the flattened arguments the module takes. Its text does not say which were dropped as unused."""
+    return sorted(lowered._lowering.compile_args["kept_var_idx"])
+
+
+def calls_python(lowered: jax.stages.Lowered) -> bool:
+    return bool(lowered._lowering.compile_args["host_callbacks"])
