@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ..context import Array
 from ..registry import lowers
+from .numerics import along, rounds_once
 
 
 @lowers("Relu")
@@ -14,12 +15,48 @@ def relu(x: Array) -> Array:
     return jax.nn.relu(x)
 
 
+@lowers("LeakyRelu")
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    return jnp.where(x > 0, x, alpha * x)
+
+
+@lowers("PRelu")
+def parametric_relu(x: Array, slope: Array) -> Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+@lowers("Elu")
+@rounds_once
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jax.nn.elu(x, alpha)
+
+
+@lowers("Selu")
+@rounds_once
+def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
+    return gamma * jax.nn.elu(x, alpha)
+
+
+@lowers("Celu")
+@rounds_once
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))  # finite gradient for large x
+
+
 @lowers("Sigmoid")
+@rounds_once
 def sigmoid(x: Array) -> Array:
     return jax.nn.sigmoid(x)
 
 
+@lowers("HardSigmoid")
+@rounds_once
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return jnp.clip(alpha * x + beta, 0, 1)
+
+
 @lowers("Gelu")
+@rounds_once
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
         return jax.nn.gelu(x, approximate=True)
@@ -27,16 +64,26 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
+@lowers("Softplus")
+@rounds_once
+def softplus(x: Array) -> Array:
+    return jnp.logaddexp(x, 0)
+
+
 @lowers("Softmax")
+@rounds_once
 def softmax(x: Array, *, axis: int = -1) -> Array:
     return jax.nn.softmax(x, axis) if x.size else x
 
 
 @lowers("LogSoftmax")
+@rounds_once
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return jax.nn.log_softmax(x, axis) if x.size else x
 
 
-@lowers("Softplus")
-def softplus(x: Array) -> Array:
-    return jnp.logaddexp(x, 0)
+@lowers("Hardmax")
+def hardmax(x: Array, *, axis: int = -1) -> Array:
+    if not x.size:
+        return x
+    return (jnp.argmax(x, axis, keepdims=True) == along(jnp.arange(x.shape[axis]), axis, x.ndim)).astype(x.dtype)

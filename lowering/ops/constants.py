@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Constant
+from ...graph import Constant, dtypes
 from ..context import Array
 from ..registry import lowers
+from .numerics import along, is_integer, widened
 
 
 @lowers("Constant")
@@ -21,6 +22,24 @@ def constant_of_shape(xp: Any, shape: Array, *, value: Array = None) -> Array:
 
 
 @lowers("Range", known=["start", "limit", "delta"])
-def range_(xp: Any, start: Array, limit: Array, delta: Array) -> Array:
-    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
-    return start.reshape(()) + xp.arange(count, dtype=start.dtype) * delta.reshape(())
+def range_(xp: Any, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
+    first, step = widened(start).reshape(()), widened(delta).reshape(())
+    if step == 0:
+        raise ValueError("delta is zero")
+    span = limit.item() - start.item()
+    count = -(-span // delta.item()) if is_integer(start) else math.ceil(span / delta.item())
+    return (first + xp.arange(max(count, 0), dtype=first.dtype) * step).astype(start.dtype)
+
+
+@lowers("EyeLike")
+def eye_like(xp: Any, x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
+    rows, columns = x.shape
+    return xp.eye(rows, columns, k, x.dtype if dtype is None else dtypes.from_onnx(dtype))
+
+
+@lowers("OneHot", known=["depth"])
+def one_hot(xp: Any, indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
+    classes = int(depth.item())
+    indices = xp.expand_dims(indices.astype(np.int64), axis)
+    is_hot = xp.where(indices < 0, indices + classes, indices) == along(xp.arange(classes), axis, indices.ndim)
+    return xp.where(is_hot, values[1:], values[:1])

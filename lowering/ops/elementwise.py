@@ -4,33 +4,48 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..context import Array, is_known
 from ..registry import lowers
+from .numerics import as_float, chosen, is_integer, rounds_once, widened
 
 _UNARY = {
     "Abs": "abs",
+    "Acos": "arccos",
+    "Acosh": "arccosh",
+    "Asin": "arcsin",
+    "Asinh": "arcsinh",
+    "Atan": "arctan",
+    "Atanh": "arctanh",
+    "BitwiseNot": "invert",
     "Ceil": "ceil",
     "Cos": "cos",
+    "Cosh": "cosh",
     "Exp": "exp",
+    "Expm1": "expm1",
     "Floor": "floor",
     "IsNaN": "isnan",
     "Log": "log",
+    "Log1p": "log1p",
     "Neg": "negative",
     "Not": "logical_not",
     "Reciprocal": "reciprocal",
     "Round": "round",
     "Sign": "sign",
     "Sin": "sin",
+    "Sinh": "sinh",
     "Sqrt": "sqrt",
+    "Tan": "tan",
     "Tanh": "tanh",
 }
 # These fold over any number of operands.
 _BINARY = {
     "Add": "add",
     "And": "logical_and",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
     "Equal": "equal",
     "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
@@ -44,6 +59,7 @@ _BINARY = {
     "Sum": "add",
     "Xor": "logical_xor",
 }
+_SMALL_EXPONENTS = range(9)
 
 
 def _unary(name: str, xp: Any, x: Array) -> Array:
@@ -59,23 +75,46 @@ for _rule, _table in ((_unary, _UNARY), (_binary, _BINARY)):
         lowers(_op)(functools.partial(_rule, _name))
 
 
+@lowers("Mean")
+def mean(xp: Any, *operands: Array) -> Array:
+    return (functools.reduce(xp.add, map(widened, operands)) / len(operands)).astype(operands[0].dtype)
+
+
 @lowers("Div")
 def div(xp: Any, a: Array, b: Array) -> Array:
-    if jnp.issubdtype(a.dtype, jnp.integer):
-        return (a - xp.fmod(a, b)) // b  # rounds toward zero
-    return a / b
+    return (a - xp.fmod(a, b)) // b if is_integer(a) else a / b  # integers round toward zero
 
 
 @lowers("Mod")
 def mod(xp: Any, a: Array, b: Array, *, fmod: int = 0) -> Array:
-    return xp.fmod(a, b) if fmod else xp.mod(a, b)
+    if fmod:
+        return xp.fmod(a, b)
+    return xp.mod(a, b) if is_integer(a) else xp.copysign(xp.mod(a, b), b)  # a zero too has the divisor's sign
 
 
 @lowers("Pow", hints=["exponent"])
-def power(base: Array, exponent: Array) -> Array:
-    if is_known(exponent) and exponent.size == 1 and exponent.item() in range(9):
-        return jnp.broadcast_to(base ** int(exponent.item()), np.broadcast_shapes(base.shape, exponent.shape))
-    return jnp.power(base, exponent).astype(base.dtype)
+def power(xp: Any, base: Array, exponent: Array) -> Array:
+    if is_known(exponent) and exponent.size == 1 and exponent.item() in _SMALL_EXPONENTS:
+        result = xp.broadcast_to(base ** int(exponent.item()), np.broadcast_shapes(base.shape, exponent.shape))
+    elif not is_integer(base):
+        result = xp.power(widened(base), exponent.astype(widened(base).dtype))
+    elif is_integer(exponent):
+        # Of the negative powers only those of 1 and -1 do not round to zero.
+        exact = xp.power(base, xp.abs(exponent).astype(base.dtype))
+        result = xp.where((exponent < 0) & (xp.abs(base) != 1), 0, exact)
+    else:
+        result = xp.power(as_float(base), exponent.astype(np.float64))
+    return result.astype(base.dtype)
+
+
+@lowers("BitShift")
+def bit_shift(xp: Any, x: Array, amount: Array, *, direction: str) -> Array:
+    return chosen("direction", direction, {"LEFT": xp.left_shift, "RIGHT": xp.right_shift})(x, amount)
+
+
+@lowers("IsInf")
+def is_inf(xp: Any, x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+    return ((widened(x) == np.inf) & bool(detect_positive)) | ((widened(x) == -np.inf) & bool(detect_negative))
 
 
 @lowers("Where")
@@ -85,10 +124,11 @@ def where(xp: Any, condition: Array, a: Array, b: Array) -> Array:
 
 @lowers("Clip")
 def clip(xp: Any, x: Array, low: Array = None, high: Array = None) -> Array:
-    x = x if low is None else xp.maximum(x, low)
-    return x if high is None else xp.minimum(x, high)
+    x = x if low is None else xp.maximum(x, low.reshape(()))
+    return x if high is None else xp.minimum(x, high.reshape(()))
 
 
 @lowers("Erf")
+@rounds_once
 def erf(x: Array) -> Array:
     return jax.lax.erf(x)

@@ -1,23 +1,31 @@
 """Pools."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ...graph import Node
 from ..context import Array
 from ..registry import lowers
-from .reductions import lowest
+from .indexing import checked
+from .numerics import along, lowest, root, rounds_once
 from .windows import Window
 
 
-@lowers("MaxPool")
-def max_pool(x: Array, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Array:
+def _window(x: Array, ceil_mode: int = 0, **geometry: Any) -> Window:
     window = Window.over(x.shape[2:], **geometry)
+    return window.rounded_up(x.shape[2:]) if ceil_mode else window
+
+
+def _slide(operands: Any, initial: Any, combine: Callable[..., Any], window: Window) -> Any:
     return jax.lax.reduce_window(
-        x,
-        np.array(lowest(x.dtype), x.dtype),
-        jax.lax.max,
+        operands,
+        initial,
+        combine,
         (1, 1, *window.shape),
         (1, 1, *window.strides),
         ((0, 0), (0, 0), *window.padding),
@@ -25,6 +33,79 @@ def max_pool(x: Array, *, ceil_mode: int = 0, storage_order: int = 0, **geometry
     )
 
 
+def window_sums(x: Array, window: Window) -> Array:
+    return _slide(x, np.zeros((), x.dtype), jax.lax.add, window)
+
+
+def _spatial_axes(x: Array) -> tuple[int, ...]:
+    return tuple(range(2, x.ndim))
+
+
+def _first_maxima(x: Array, window: Window) -> Array:
+    """The position in the flattened `x` of each window's first maximum."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+    operands = jax.lax.stop_gradient(x), jnp.arange(x.size, dtype=np.int64).reshape(x.shape)
+    return _slide(operands, (np.array(lowest(x.dtype), x.dtype), np.int64(x.size)), better, window)[1]
+
+
+@lowers("MaxPool")
+def max_pool(x: Array, *, node: Node, storage_order: int = 0, **geometry: Any) -> Any:
+    window = _window(x, **geometry)
+    if len(node.outputs) == 1 and max(window.dilations) == 1:  # JAX cannot differentiate this with dilations
+        return _slide(x, np.array(lowest(x.dtype), x.dtype), jax.lax.max, window)
+    indices = _first_maxima(x, window)
+    y = x.ravel().at[indices].get(mode="fill", fill_value=lowest(x.dtype))
+    if storage_order:
+        batch, channel, *spatial = jnp.unravel_index(indices, x.shape)
+        indices = jnp.ravel_multi_index((batch, channel, *spatial[::-1]), (*x.shape[:2], *x.shape[:1:-1]), "clip")
+    return y, indices
+
+
+@lowers("AveragePool")
+@rounds_once
+def average_pool(x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any) -> Array:
+    window = _window(x, ceil_mode, **geometry)
+    # What `ceil_mode` adds is never counted.
+    counted = _window(x, **geometry).padding if count_include_pad else [(0, 0)] * len(window.shape)
+    counts = [
+        jnp.asarray(along(((taps >= -low) & (taps < x.shape[axis] + high)).sum(1), axis, x.ndim), x.dtype)
+        for axis, taps, (low, high) in zip(_spatial_axes(x), window.taps(x.shape[2:]), counted)
+    ]
+    return window_sums(x, window) / jnp.maximum(math.prod(counts), 1)
+
+
+@lowers("LpPool")
+@rounds_once
+def lp_pool(x: Array, *, p: int = 2, **geometry: Any) -> Array:
+    return root(window_sums(jnp.abs(x) ** p, _window(x, **geometry)), p)
+
+
 @lowers("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
-    return x.mean(tuple(range(2, x.ndim)), keepdims=True)
+    return x.mean(_spatial_axes(x), keepdims=True)
+
+
+@lowers("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return x.max(_spatial_axes(x), keepdims=True)
+
+
+@lowers("GlobalLpPool")
+@rounds_once
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    return root((jnp.abs(x) ** p).sum(_spatial_axes(x), keepdims=True), p)
+
+
+@lowers("MaxUnpool", known=["output_shape"])
+def max_unpool(x: Array, indices: Array, output_shape: Array = None, **geometry: Any) -> Array:
+    window = Window.over(x.shape[2:], **geometry)
+    sizes = [
+        (size - 1) * stride + kernel - low - high
+        for size, stride, kernel, (low, high) in zip(x.shape[2:], window.strides, window.shape, window.padding)
+    ]
+    shape = [*x.shape[:2], *sizes] if output_shape is None else output_shape.tolist()
+    return jnp.zeros(math.prod(shape), x.dtype).at[checked(indices, math.prod(shape))].set(x).reshape(shape)

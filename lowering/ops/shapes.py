@@ -9,6 +9,7 @@ import numpy as np
 from ...graph import Node
 from ..context import Array
 from ..registry import lowers
+from .numerics import chosen
 
 
 @lowers("Shape")
@@ -28,9 +29,12 @@ def identity(xp: Any, x: Array) -> Array:
 
 @lowers("Reshape", known=["shape"])
 def reshape(xp: Any, x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    return x.reshape(
-        [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape.tolist())]
-    )
+    sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape.tolist())]
+    if -1 in sizes and 0 in sizes and not allowzero:  # an empty batch: the copied axes do not count
+        copied = [axis for axis, size in enumerate(sizes) if size == 0]
+        rest = math.prod(size for axis, size in enumerate(x.shape) if axis not in copied)
+        sizes[sizes.index(-1)] = rest // math.prod(size for size in sizes if size > 0)
+    return x.reshape(sizes)
 
 
 @lowers("Flatten")
@@ -40,7 +44,7 @@ def flatten(xp: Any, x: Array, *, axis: int = 1) -> Array:
 
 @lowers("Squeeze", known=["axes"])
 def squeeze(xp: Any, x: Array, axes: Array = None) -> Array:
-    return xp.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()))
+    return xp.squeeze(x, None if axes is None or not axes.size else tuple(axes.ravel().tolist()))
 
 
 @lowers("Unsqueeze", known=["axes"])
@@ -60,6 +64,8 @@ def expand(xp: Any, x: Array, shape: Array) -> Array:
 
 @lowers("Tile", known=["repeats"])
 def tile(xp: Any, x: Array, repeats: Array) -> Array:
+    if repeats.shape != (x.ndim,):
+        raise ValueError(f"expected {x.ndim} repeats, found {repeats.tolist()}")
     return xp.tile(x, repeats.tolist())
 
 
@@ -85,5 +91,31 @@ def pad(xp: Any, x: Array, pads: Array, value: Array = None, axes: Array = None,
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
     cropped = x[tuple(slice(max(-low, 0), size - max(-high, 0)) for size, (low, high) in zip(x.shape, widths.tolist()))]
+    chosen("mode", mode, dict.fromkeys(["constant", "edge", "reflect", "wrap"]))
     options = {"constant_values": value.reshape(())} if mode == "constant" and value is not None else {}
     return xp.pad(cropped, np.maximum(widths, 0).tolist(), mode, **options) if x.ndim else x
+
+
+@lowers("Trilu", hints=["k"])
+def trilu(xp: Any, x: Array, k: Array = None, *, upper: int = 1) -> Array:
+    diagonal = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
+    first = 0 if k is None else k.reshape(())
+    return xp.where(diagonal >= first if upper else diagonal <= first, x, xp.zeros((), x.dtype))
+
+
+@lowers("DepthToSpace")
+def depth_to_space(xp: Any, x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, depth, height, width = x.shape
+    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    layouts = {"DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3))}
+    parts, order = chosen("mode", mode, layouts)
+    blocks = x.reshape(batch, *parts, height, width).transpose(order)
+    return blocks.reshape(batch, channels, height * blocksize, width * blocksize)
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(xp: Any, x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, channels, height, width = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = x.reshape(batch, channels, height, blocksize, width, blocksize).transpose(order)
+    return blocks.reshape(batch, channels * blocksize**2, height, width)

@@ -1,7 +1,13 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .numerics import chosen
+
+_PADS_TO_SAME_SIZE = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,12 @@ class Window:
         rank = len(sizes)
         strides, dilations = tuple(strides or [1] * rank), tuple(dilations or [1] * rank)
         pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
+        if not len(kernel_shape) == len(strides) == len(dilations) == len(pads) / 2 == rank:
+            raise ValueError(f"the kernel, strides, dilations and pads must each describe {rank} spatial axes")
+        if min((*kernel_shape, *strides, *dilations), default=1) < 1:
+            raise ValueError("the kernel's sizes, strides and dilations must be positive")
         padding = tuple(zip(pads[:rank], pads[rank:]))
-        if auto_pad.startswith("SAME"):
+        if chosen("auto_pad", auto_pad or "NOTSET", _PADS_TO_SAME_SIZE):
             totals = [
                 max((-(-size // stride) - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
                 for size, kernel, stride, dilation in zip(sizes, kernel_shape, strides, dilations)
@@ -38,6 +48,31 @@ class Window:
     @property
     def spans(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.shape, self.dilations)]
+
+    def output_sizes(self, sizes: Sequence[int]) -> list[int]:
+        return [
+            max((size + low + high - span) // stride + 1, 0)
+            for size, span, stride, (low, high) in zip(sizes, self.spans, self.strides, self.padding)
+        ]
+
+    def rounded_up(self, sizes: Sequence[int]) -> "Window":
+        """This window with the padding that `ceil_mode` adds. No window starts in the padding at the end."""
+        padding = []
+        for size, span, stride, (low, high) in zip(sizes, self.spans, self.strides, self.padding):
+            last = -(-(size + low + high - span) // stride) * stride
+            if last >= size + low:
+                last -= stride
+            padding.append((low, max(last + span - size - low, 0)))
+        return replace(self, padding=tuple(padding))
+
+    def taps(self, sizes: Sequence[int]) -> list[np.ndarray]:
+        """For each axis, the input positions that the windows read, as [window, tap]. Padding lies out of range."""
+        return [
+            np.add.outer(np.arange(count) * stride - low, np.arange(kernel) * dilation)
+            for count, kernel, stride, dilation, (low, _) in zip(
+                self.output_sizes(sizes), self.shape, self.strides, self.dilations, self.padding
+            )
+        ]
 
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:

@@ -1,0 +1,45 @@
+"""Classification losses."""
+
+import jax
+import jax.numpy as jnp
+
+from ..context import Array, require
+from ..registry import lowers
+from .numerics import chosen, widened
+
+
+def _loss(
+    scores: Array, offset: Array, labels: Array, weights: Array, reduction: str, ignore_index: int | None
+) -> Array:
+    """The loss for the log-probabilities `scores - offset`, of which only the labels' own are computed."""
+    classes, expected = scores.shape[1], (len(scores), *scores.shape[2:])
+    if labels.shape != expected:
+        raise ValueError(f"expected labels of shape {list(expected)}, found {list(labels.shape)}")
+    counts = jnp.ones(labels.shape, bool) if ignore_index is None else labels != ignore_index
+    labels = jnp.where(counts, labels, 0)
+    low, high = labels.min(initial=0), labels.max(initial=0)
+    message = f"label {{}} is out of range for {classes} classes"
+    require((low >= 0) & (high < classes), message, jnp.where(low < 0, low, high))
+    # Where no error can be raised, a bad label gives NaN.
+    picked = jnp.take_along_axis(scores, jnp.where(labels < 0, classes, labels)[:, None], 1, mode="fill")
+    weight = jnp.where(counts, 1 if weights is None else weights[labels], 0).astype(scores.dtype)
+    losses = jnp.where(counts, (offset - picked)[:, 0], 0) * weight
+    reductions = {"none": lambda: losses, "sum": losses.sum, "mean": lambda: losses.sum() / weight.sum()}
+    return chosen("reduction", reduction, reductions)()
+
+
+@lowers("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    x: Array, labels: Array, weights: Array = None, *, reduction: str = "mean", ignore_index: int | None = None
+) -> Array:
+    return _loss(widened(x), 0, labels, weights, reduction, ignore_index).astype(x.dtype)
+
+
+@lowers("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    x: Array, labels: Array, weights: Array = None, *, reduction: str = "mean", ignore_index: int | None = None
+) -> tuple[Array, Array]:
+    shifted = widened(x) - jax.lax.stop_gradient(x.max(1, keepdims=True))
+    log_total = jnp.log(jnp.exp(shifted).sum(1, keepdims=True))
+    loss = _loss(shifted, log_total, labels, weights, reduction, ignore_index)
+    return loss.astype(x.dtype), (shifted - log_total).astype(x.dtype)

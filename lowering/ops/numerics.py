@@ -1,0 +1,66 @@
+"""What rules share about element types."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..context import Array
+
+
+def is_integer(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def lowest(dtype: Any) -> Any:
+    return False if dtype == jnp.bool else jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -jnp.inf
+
+
+def highest(dtype: Any) -> Any:
+    return True if dtype == jnp.bool else jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else jnp.inf
+
+
+def widened(x: Array) -> Array:
+    """`x` in float32 if it is a narrower float, which sums and exponentials would overflow or round away."""
+    return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 else x
+
+
+def as_float(x: Array) -> Array:
+    """`x` in a float type of at least 32 bits that holds its values."""
+    return widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(np.float64)
+
+
+def rounds_once(rule: Callable[..., Array]) -> Callable[..., Array]:
+    """Makes a rule compute on its first operand `as_float`, and return that operand's type."""
+
+    @functools.wraps(rule)
+    def wrapped(x: Array, *operands: Array, **attrs: Any) -> Array:
+        return rule(as_float(x), *operands, **attrs).astype(x.dtype)
+
+    return wrapped
+
+
+def root(total: Array, p: float) -> Array:
+    """The `p`-th root of a sum of powers. Its gradient at zero is zero, where the plain formula's is NaN."""
+    is_zero = total == 0
+    safe = jnp.where(is_zero, 1, total)
+    return jnp.where(is_zero, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+
+
+def along(values: Array, axis: int, rank: int) -> Array:
+    """`values`, shaped so that its first axis broadcasts along `axis` of a tensor of `rank`."""
+    return values.reshape(*values.shape, *[1] * (rank - 1 - axis % rank))
+
+
+def per_channel(values: Array, like: Array) -> Array:
+    """`values`, shaped to broadcast along axis 1 of `like`."""
+    return along(values, 1, like.ndim) if like.ndim > 1 else values
+
+
+def chosen(name: str, value: Any, options: dict[Any, Any]) -> Any:
+    """The option that the attribute `name` selects."""
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; found {value!r}")
+    return options[value]

@@ -1,0 +1,142 @@
+"""Resize. Positions and weights are worked out on the host, one axis at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..context import Array
+from ..registry import lowers
+from .numerics import along, as_float, chosen, is_integer
+
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How one axis changes. `exact_size` is `size` before rounding, and `start` and `end` give the crop."""
+
+    old_size: int
+    size: int
+    exact_size: float
+    scale: float
+    start: float = 0.0
+    end: float = 1.0
+
+    def sources(self, mode: str, dtype: Any) -> np.ndarray:
+        """The position in the input of each output element."""
+        x, scale, last = np.arange(self.size, dtype=dtype), dtype(self.scale), self.old_size - 1
+        centered = (x + 0.5) / scale - 0.5
+        corners = x * last / dtype(self.exact_size - 1) if self.size > 1 else x
+        crop = self.start * last + (self.end - self.start) * (corners if self.size > 1 else x + last / 2)
+        positions = {
+            "align_corners": corners,
+            "asymmetric": x / scale,
+            "half_pixel": centered,
+            "half_pixel_symmetric": centered + self.old_size / 2 * (1 - self.size / self.exact_size),
+            "pytorch_half_pixel": centered if self.size > 1 else x,
+            "tf_crop_and_resize": crop,
+            "tf_half_pixel_for_nn": (x + 0.5) / scale,
+        }
+        return chosen("coordinate_transformation_mode", mode, positions)
+
+
+def cubic_weight(distance: Array, a: float = -0.75, xp: Any = np) -> Array:
+    """Keys' cubic convolution kernel."""
+    d = abs(distance)
+    return xp.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, xp.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
+
+
+def _plan(old_sizes: list[int], scales: Array, sizes: Array, policy: str) -> list[tuple[int, float, float]]:
+    """The size, the exact size and the scale of each axis."""
+    given = scales if sizes is None or not sizes.size else sizes
+    if given is None or given.shape != (len(old_sizes),):
+        raise ValueError(f"expected {len(old_sizes)} scales or sizes")
+    if given is scales:
+        if (scales <= 0).any():
+            raise ValueError(f"scales must be positive; found {scales.tolist()}")
+        # The product is rounded to float32 like the scale, so that 0.7 of 10 is 7.
+        return [(int(scale * old), float(scale * old), float(scale)) for old, scale in zip(old_sizes, scales)]
+    ratios = [size / max(old, 1) for old, size in zip(old_sizes, sizes.tolist())]
+    pick = chosen("keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max})
+    if pick is None:
+        return [(size, size, ratio) for size, ratio in zip(sizes.tolist(), ratios)]
+    return [(int(pick(ratios) * old + 0.5), pick(ratios) * old, pick(ratios)) for old in old_sizes]
+
+
+def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
+    indices = np.clip(indices, 0, x.shape[axis] - 1).astype(np.int32)
+    repeats = len(indices) // x.shape[axis]
+    if np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
+        return jnp.repeat(x, repeats, axis)  # a broadcast, whose gradient is a sum and not a scatter
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def _interpolate(
+    x: Array, axis: int, sources: np.ndarray, radius: int, squeeze: float, a: float, exclude_outside: int
+) -> Array:
+    """Filters with a kernel of `radius` 1 (linear) or 2 (cubic), which antialiasing widens by 1 / `squeeze`."""
+    reach = math.ceil(radius / squeeze)
+    taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
+    distances = (taps - sources[:, None]) * squeeze
+    weights = np.maximum(1 - abs(distances), 0) if radius == 1 else cubic_weight(distances, a)
+    if exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < x.shape[axis]))
+    totals = weights.sum(1, keepdims=True)
+    weights = (weights / np.where(totals == 0, 1, totals)).astype(x.dtype)
+    if reach > 2:
+        return (_take(x, taps, axis) * along(weights, axis, x.ndim)).sum(axis + 1)
+    return sum(_take(x, tap, axis) * along(weight, axis, x.ndim) for tap, weight in zip(taps.T, weights.T))
+
+
+@lowers("Resize", known=["roi", "scales", "sizes"])
+def resize(
+    x: Array,
+    roi: Array = None,
+    scales: Array = None,
+    sizes: Array = None,
+    *,
+    antialias: int = 0,
+    axes: list[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Array:
+    axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
+    radius = chosen("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
+    crops = coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size
+    regions = roi.reshape(2, -1).T.tolist() if crops else [(0.0, 1.0)] * len(axes)
+    plan = _plan([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    changes = {axis: _Axis(x.shape[axis], *step, *region) for axis, step, region in zip(axes, plan, regions)}
+    shape = [changes[axis].size if axis in changes else size for axis, size in enumerate(x.shape)]
+    if 0 in shape:
+        return jnp.zeros(shape, x.dtype)
+    y = as_float(x) if radius else x
+    for axis, change in sorted(changes.items(), key=lambda item: item[1].scale):  # shrink first
+        if (change.scale, change.start, change.end) == (1, 0, 1):
+            continue
+        # Which pixel is nearest can hang on the last bit, and other runtimes decide it in float32.
+        sources = change.sources(coordinate_transformation_mode, np.float64 if radius else np.float32)
+        if radius:
+            squeeze = min(change.scale, 1) if antialias else 1
+            y = _interpolate(y, axis, sources, radius, squeeze, cubic_coeff_a, exclude_outside)
+        else:
+            y = _take(y, chosen("nearest_mode", nearest_mode, _ROUNDINGS)(sources), axis)
+        if crops:
+            outside = along((sources < 0) | (sources > change.old_size - 1), axis, x.ndim)
+            y = jnp.where(outside, np.array(extrapolation_value).astype(y.dtype), y)
+    if radius and is_integer(x):
+        y = jnp.clip(jnp.round(y), jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
+    return y.astype(x.dtype)
