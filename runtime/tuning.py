@@ -1,12 +1,46 @@
-"""Chooses the program that serves a batch."""
+"""Chooses the program that serves a batch: the model specialized to its shapes, its device and its live rows."""
 
+import itertools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from ..graph import Model
+from ..graph.order import needed_for
+from ..graph.traits import flops, is_static
 from ..lowering import Program, Target
-from ..passes import Pipeline
+from ..lowering.context import Trace, tracing
+from ..lowering.interpreter import Interpreter
+from ..lowering.specialize import specialize
+from ..passes import Pass, Pipeline
+from ..passes.rows import EliminateDeadRows, Plan, RowPlanner
+from .cache import Cache
+from .compiler import MAX_EXECUTABLES
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What pays on one platform.
+
+    Attributes:
+        min_saved_flops: The least forward work that skipping dead rows must save, to earn its planning and compiles.
+        passes: Rewrites for a graph with static shapes.
+    """
+
+    min_saved_flops: float
+    passes: Sequence[Pass] = ()
+
+
+TUNINGS = {
+    "cpu": Tuning(5e8),
+    "gpu": Tuning(5e10),
+}
+_HEAVY_OPS = {"Conv", "Gemm", "MatMul"}
 
 
 class Tuner:
@@ -15,6 +49,8 @@ class Tuner:
     Args:
         finish: Passes that run after the tuning ones, such as Gradient.
         variable: The names of initializers that are trained.
+        dump_dir: Gets a folder `tuned-NN` with the passes of each tuned program.
+        pack_rows: Whether rows may move between the examples of a batch, which a batch split over devices rules out.
 
     Attributes:
         general: The program for `model` as it is. Every tuned program reads only weights that this one reads.
@@ -27,9 +63,70 @@ class Tuner:
         finish: Pipeline | None = None,
         variable: Collection[str] = (),
         dump_dir: str | os.PathLike[str] | None = None,
+        pack_rows: bool = True,
     ) -> None:
-        self.general = Program(finish.run(model) if finish else model, variable)
+        self._forward = Program(model, variable)
+        self.general = Program(finish.run(model), variable) if finish else self._forward
+        self._target = target
+        self._tuning = TUNINGS.get(target.platform, TUNINGS["gpu"])
+        self._finish = finish or Pipeline()
+        self._variable = variable
+        self._pack_rows = pack_rows
+        self._dump_dirs = (dump_dir and Path(dump_dir, f"tuned-{count:02}") for count in itertools.count())
+        self._choosers: Cache[_Chooser] = Cache(MAX_EXECUTABLES)
+        graph = self._forward.model.graph
+        self._is_tunable = (
+            any(node.kind in _HEAVY_OPS for node in graph.nodes)
+            and all(tensor.dtype is not None and tensor.dtype != object for tensor in graph.inputs)
+            and not self._forward.known_inputs
+        )
+        self._input_count = len(self._forward.model.required_inputs)
 
     def select(self, inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
         """The program for these checked inputs, and what to feed it. Inputs may be `jax.ShapeDtypeStruct`s."""
-        return self.general, inputs
+        if not self._is_tunable or len(inputs) != self._input_count:
+            return self.general, inputs
+        shapes = tuple([value.shape for value in inputs.values()])
+        return self._choosers.get(shapes, lambda: self._chooser(inputs))(inputs)
+
+    def _chooser(self, inputs: Mapping[str, Any]) -> "_Chooser":
+        static = specialize(self._forward, self._target, inputs, self._variable)
+        if static is None:
+            return lambda inputs: (self.general, inputs)
+        programs: Cache[Program] = Cache(MAX_EXECUTABLES)
+        work = sum(flops(node) for node in static.graph.nodes if is_static(node))
+        may_pack = self._pack_rows and work > self._tuning.min_saved_flops
+        planner = _BatchPlanner(static, self._tuning.min_saved_flops) if may_pack else None
+
+        def choose(inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
+            plan, rows = (planner and planner.plan(inputs)) or (None, {})
+            return programs.get(plan, lambda: self._program(static, plan)), {**inputs, **rows}
+
+        return choose
+
+    def _program(self, static: Model, plan: Plan | None) -> Program:
+        packing = [] if plan is None else [EliminateDeadRows(plan)]
+        pipeline = Pipeline([*packing, *self._tuning.passes, self._finish])
+        return Program(pipeline.run(static, next(self._dump_dirs)), self._variable)
+
+
+_Chooser = Callable[[Mapping[str, Any]], tuple[Program, Mapping[str, Any]]]
+
+
+class _BatchPlanner:
+    """Computes a batch's masks on the host, through the ops' own rules, and plans from them."""
+
+    def __init__(self, model: Model, min_saved_flops: float) -> None:
+        self._planner = RowPlanner(model, min_saved_flops)
+        self._nodes = needed_for(model.graph.nodes, self._planner.questions)
+        self._interpreter = Interpreter(model, on_host=set(self._nodes))
+        read = {*self._planner.questions, *(tensor for node in self._nodes for tensor in node.inputs)}
+        self._inputs = [tensor for tensor in model.required_inputs if tensor in read]
+
+    def plan(self, inputs: Mapping[str, Any]) -> tuple[Plan, dict[str, np.ndarray]] | None:
+        if any(isinstance(inputs[tensor.name], jax.ShapeDtypeStruct | jax.core.Tracer) for tensor in self._inputs):
+            return None
+        values = {tensor: np.asarray(inputs[tensor.name]) for tensor in self._inputs}
+        with tracing(Trace(Target())):
+            self._interpreter.run(self._nodes, values)
+        return self._planner.plan(values)

@@ -1,0 +1,75 @@
+"""What passes need to know of an op in a graph whose shapes are all static."""
+
+import math
+
+from .edit import constant_of
+from .ir import Node, Tensor
+
+# Each element of an output comes from the same element of each broadcast input.
+ELEMENTWISE = frozenset(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor
+    Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min
+    Mish Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish
+    Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
+)
+# The elements keep their order.
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+REDUCTIONS = frozenset(
+    f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+)
+_ALONG_ONE_AXIS = {"Hardmax", "LogSoftmax", "LpNormalization", "Softmax"}
+_FROM_AN_AXIS_ON = {"LayerNormalization", "RMSNormalization"}
+
+
+def is_static(node: Node) -> bool:
+    """Whether all its inputs and outputs are tensors of a known shape, none of them empty."""
+    return all(
+        tensor.dims is not None and all(isinstance(size, int) and size > 0 for size in tensor.dims)
+        for tensor in (*node.inputs, *node.outputs)
+        if tensor.name
+    )
+
+
+def sizes(tensor: Tensor) -> tuple[int, ...]:
+    """The dims of a static node's tensor."""
+    return tensor.dims  # type: ignore[return-value]
+
+
+def integers(node: Node, position: int) -> list[int] | None:
+    """The values of a constant input. An omitted one has none; None means that it is not constant."""
+    if position >= len(node.inputs) or not node.inputs[position].name:
+        return []
+    value = constant_of(node.inputs[position])
+    return None if value is None else value.values.ravel().tolist()
+
+
+def mixed_axes(node: Node) -> tuple[int, ...] | None:
+    """The axes of its first input that a reduction or normalization mixes. None for any other op."""
+    rank = len(sizes(node.inputs[0])) if node.inputs else 0
+    if node.kind in _ALONG_ONE_AXIS:
+        return (node.attrs.get("axis", -1) % rank,)
+    if node.kind in _FROM_AN_AXIS_ON:
+        return tuple(range(node.attrs.get("axis", -1) % rank, rank))
+    if node.kind in REDUCTIONS and (axes := integers(node, 1)) is not None:
+        return tuple(
+            sorted(axis % rank for axis in axes or (() if node.attrs.get("noop_with_empty_axes") else range(rank)))
+        )
+    return None
+
+
+def is_projection(node: Node) -> bool:
+    """Whether it multiplies each row of its first input by one matrix."""
+    if node.kind == "Gemm":
+        return not node.attrs.get("transA")
+    return node.kind == "MatMul" and len(sizes(node.inputs[0])) >= 2 and len(sizes(node.inputs[1])) == 2
+
+
+def flops(node: Node) -> int:
+    """The arithmetic of a static matrix product or convolution; zero for other ops."""
+    if node.kind == "Conv":
+        depth = math.prod(sizes(node.inputs[1])[1:])
+    elif node.kind in ("MatMul", "Gemm"):
+        depth = sizes(node.inputs[0])[0 if node.attrs.get("transA") else -1]
+    else:
+        return 0
+    return 2 * depth * math.prod(sizes(node.outputs[0]))

@@ -1,0 +1,10 @@
+"""Dead-row elimination: finds the rows of each tensor that the outputs depend on, and computes only those.
+
+`facts` finds exact zeros, `liveness` works back from the outputs, `planning` groups rows into a few bucketed sets for
+a batch, and `packing` rewrites the graph for a plan.
+"""
+
+from .packing import EliminateDeadRows
+from .planning import Plan, RowPlanner
+
+__all__ = ["EliminateDeadRows", "Plan", "RowPlanner"]

@@ -1,0 +1,47 @@
+"""Which nodes treat each row by itself. A row is a run along the last axis."""
+
+import math
+
+from ...graph import Node, Tensor
+from ...graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES, integers, is_projection, is_static, mixed_axes, sizes
+
+LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+
+
+def rows_of(node: Node) -> Tensor:
+    """The tensor whose rows are the node's."""
+    return node.inputs[0] if node.kind in LOSSES else node.outputs[0]
+
+
+def row_count(tensor: Tensor) -> int:
+    return math.prod(sizes(tensor)[:-1])
+
+
+def row_operands(node: Node) -> list[int]:
+    """The positions of the inputs that are read row by row. Empty if the node mixes rows."""
+    if not is_static(node) or not node.inputs or len(sizes(rows_of(node))) < 2:
+        return []
+    if node.kind in ELEMENTWISE:
+        return _varying(node, range(len(node.inputs)))
+    if is_projection(node):
+        return [0, *_varying(node, range(2, len(node.inputs)))]
+    x = node.inputs[0]
+    last = len(sizes(x)) - 1
+    if node.kind in RESHAPES:
+        is_rowwise = last > 0 and sizes(x)[-1] == sizes(node.outputs[0])[-1]
+    elif node.kind in LOSSES:
+        is_total = node.attrs.get("reduction") != "none" and len(node.outputs) == 1
+        is_rowwise = last == 1 and is_total and "ignore_index" in node.attrs
+    elif node.kind == "Slice":
+        is_rowwise = integers(node, 3) in ([last], [-1])
+    elif node.kind in ("Concat", "Split"):
+        is_rowwise = node.attrs.get("axis", 0) in (last, -1)
+        return list(range(len(node.inputs) if node.kind == "Concat" else 1)) if is_rowwise else []
+    else:
+        keeps_rank = node.kind not in REDUCTIONS or node.attrs.get("keepdims", 1)
+        is_rowwise = keeps_rank and mixed_axes(node) == (last,) and all(len(t.dims or ()) < 2 for t in node.inputs[1:])
+    return [0] if is_rowwise else []
+
+
+def _varying(node: Node, positions: range) -> list[int]:
+    return [k for k in positions if node.inputs[k].name and row_count(node.inputs[k]) > 1]
