@@ -65,6 +65,7 @@ def attention(
     is_causal: int = 0,
     kv_num_heads: int | None = None,
     left_window_size: int = -1,
+    opset: int = 24,
     q_num_heads: int | None = None,
     qk_matmul_output_mode: int = 0,
     right_window_size: int = -1,
@@ -84,7 +85,10 @@ def attention(
     raw = _grouped_product("bhqd,bhkd->bhqk", q * math.copysign(half, scale), k * half)
     capped = softcap * jnp.tanh(raw / softcap) if softcap > 0 else raw
 
-    scores = capped if mask is None else _masked(capped, mask)
+    scores = capped
+    if mask is not None:
+        broadcasts = not mask.ndim or (opset < 24 and mask.shape[-1] == 1)
+        scores = _masked(scores, jnp.broadcast_to(mask, (*mask.shape[:-1], k.shape[2])) if broadcasts else mask)
     keys = jnp.arange(k.shape[2])
     ahead = keys - (jnp.arange(q.shape[2])[:, None] + first_query)
     if is_causal or right_window_size >= 0:

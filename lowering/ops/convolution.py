@@ -11,7 +11,7 @@ import numpy as np
 
 from ..context import Array, current
 from ..registry import lowers
-from .numerics import along, per_channel
+from .numerics import per_channel
 from .windows import Window, halves
 
 
@@ -94,12 +94,8 @@ def conv_transpose(
 @lowers("Col2Im", known=["image_shape", "block_shape"])
 def col2im(columns: Array, image_shape: Array, block_shape: Array, **geometry: Any) -> Array:
     sizes, block = image_shape.tolist(), block_shape.tolist()
-    window, rank = Window.over(sizes, block, **geometry), len(sizes)
+    window = Window.over(sizes, block, **geometry)
     channels = columns.shape[1] // math.prod(block)
     blocks = columns.reshape(len(columns), channels, *block, *window.output_sizes(sizes))
-    positions = [
-        along(taps.T.reshape(block[axis], *[1] * (rank - 1), -1), axis, rank)
-        for axis, taps in enumerate(window.taps(sizes))
-    ]
     image = jnp.zeros((len(columns), channels, *sizes), columns.dtype)
-    return image.at[:, :, *positions].add(blocks, mode="drop", wrap_negative_indices=False)
+    return image.at[:, :, *window.positions(sizes)].add(blocks, mode="drop", wrap_negative_indices=False)

@@ -1,4 +1,4 @@
-"""Slices, gathers and scatters."""
+"""Slices and gathers."""
 
 from typing import Any
 
@@ -7,17 +7,20 @@ import numpy as np
 
 from ..context import Array, current, is_known, require
 from ..registry import lowers
+from .numerics import along
 
-_COMBINE = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+
+def require_within(values: Array, start: int, stop: int, message: str) -> None:
+    """Fails the run unless all `values` lie in `range(start, stop)`. The `{}` in `message` is one that does not."""
+    if values.size:
+        xp = np if is_known(values) else jnp
+        low, high = values.min().astype(np.int64), values.max().astype(np.int64)
+        require((low >= start) & (high < stop), message, xp.where(high >= stop, high, low))
 
 
 def checked(indices: Array, size: int) -> Array:
     """`indices`, required to lie in an axis of `size`. JAX alone would clamp them."""
-    if indices.size:
-        xp = np if is_known(indices) else jnp
-        low, high = indices.min(), indices.max()
-        message = f"index {{}} is out of range for an axis of size {size}"
-        require((low >= -size) & (high < size), message, xp.where(high >= size, high, low))
+    require_within(indices, -size, size, f"index {{}} is out of range for an axis of size {size}")
     return indices
 
 
@@ -28,15 +31,23 @@ def _read(x: Array, index: tuple[Any, ...]) -> Array:
     return x.at[index].get(mode="fill" if current().checks is None else "clip")
 
 
-def _along_axis(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+def along_axis(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    """The index that picks `indices` along `axis`, and each element's own position along the other axes."""
+    others = [(size, limit) for k, (size, limit) in enumerate(zip(indices.shape, x.shape)) if k != axis % x.ndim]
+    if indices.ndim != x.ndim or any(size > limit for size, limit in others):
+        raise ValueError(f"the indices must have the data's rank, and be no larger outside axis {axis}")
     grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = checked(indices, x.shape[axis])
     return tuple(grid)
 
 
-def _coordinates(x: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:
+def coordinates(x: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return (*batch, *(checked(indices[..., k], x.shape[batch_dims + k]) for k in range(indices.shape[-1])))
+
+
+def _stop_after(last: int, step: int) -> int | None:
+    return last + 1 if step > 0 else last - 1 if last else None
 
 
 @lowers("Slice", known=["starts", "ends", "axes", "steps"])
@@ -46,32 +57,33 @@ def slice_(xp: Any, x: Array, starts: Array, ends: Array, axes: Array = None, st
         axis, step = k if axes is None else int(axes[k]), 1 if steps is None else int(steps[k])
         # Going backward from before the first element, ONNX starts at it and Python gives nothing.
         taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        index[axis] = slice(taken.start, None if taken.stop < 0 else taken.stop, step) if taken else slice(0, 0)
+        step = step if len(taken) > 1 else 1
+        index[axis] = slice(taken[0], _stop_after(taken[-1], step), step) if taken else slice(0, 0)
     return x[tuple(index)]
 
 
 @lowers("Gather", hints=["indices"])
 def gather(xp: Any, x: Array, indices: Array, *, axis: int = 0) -> Array:
-    leading = (slice(None),) * (axis % x.ndim)
+    leading = (slice(None),) * range(x.ndim)[axis]
     indices = checked(indices, x.shape[axis])
+    if not indices.size:  # JAX refuses an empty axis even so
+        return xp.zeros((*x.shape[: len(leading)], *indices.shape, *x.shape[len(leading) + 1 :]), x.dtype)
     return x[(*leading, int(indices))] if is_known(indices) and not indices.ndim else _read(x, (*leading, indices))
 
 
 @lowers("GatherElements")
 def gather_elements(xp: Any, x: Array, indices: Array, *, axis: int = 0) -> Array:
-    return _read(x, _along_axis(x, indices, axis))
+    return _read(x, along_axis(x, indices, axis))
 
 
 @lowers("GatherND")
 def gather_nd(xp: Any, x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
-    return _read(x, _coordinates(x, indices, batch_dims))
+    return _read(x, coordinates(x, indices, batch_dims))
 
 
-@lowers("ScatterElements")
-def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
-    return getattr(x.at[_along_axis(x, indices, axis)], _COMBINE[reduction])(updates)
-
-
-@lowers("ScatterND")
-def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
-    return getattr(x.at[_coordinates(x, indices)], _COMBINE[reduction])(updates)
+@lowers("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    steps = x.shape[time_axis]
+    require_within(lengths, 0, steps + 1, f"a length of {{}} is out of range for {steps} steps")
+    time, lengths = along(jnp.arange(steps), time_axis, x.ndim), along(lengths, batch_axis, x.ndim)
+    return jnp.take_along_axis(x, jnp.where(time < lengths, lengths - 1 - time, time), time_axis)

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from ..context import Array, require
+from ..context import Array
 from ..registry import lowers
+from .indexing import require_within
 from .numerics import chosen, widened
 
 
@@ -17,9 +18,7 @@ def _loss(
         raise ValueError(f"expected labels of shape {list(expected)}, found {list(labels.shape)}")
     counts = jnp.ones(labels.shape, bool) if ignore_index is None else labels != ignore_index
     labels = jnp.where(counts, labels, 0)
-    low, high = labels.min(initial=0), labels.max(initial=0)
-    message = f"label {{}} is out of range for {classes} classes"
-    require((low >= 0) & (high < classes), message, jnp.where(low < 0, low, high))
+    require_within(labels, 0, classes, f"label {{}} is out of range for {classes} classes")
     # Where no error can be raised, a bad label gives NaN.
     picked = jnp.take_along_axis(scores, jnp.where(labels < 0, classes, labels)[:, None], 1, mode="fill")
     weight = jnp.where(counts, 1 if weights is None else weights[labels], 0).astype(scores.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from ...graph import Node
 from ..context import Array
 from ..registry import lowers
-from .indexing import checked
+from .indexing import require_within
 from .numerics import along, lowest, root, rounds_once
 from .windows import Window
 
@@ -108,4 +108,5 @@ def max_unpool(x: Array, indices: Array, output_shape: Array = None, **geometry:
         for size, stride, kernel, (low, high) in zip(x.shape[2:], window.strides, window.shape, window.padding)
     ]
     shape = [*x.shape[:2], *sizes] if output_shape is None else output_shape.tolist()
-    return jnp.zeros(math.prod(shape), x.dtype).at[checked(indices, math.prod(shape))].set(x).reshape(shape)
+    require_within(indices, 0, math.prod(shape), f"index {{}} is out of range for an output of shape {shape}")
+    return jnp.zeros(math.prod(shape), x.dtype).at[indices].set(x).reshape(shape)

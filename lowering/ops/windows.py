@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .numerics import chosen
+from .numerics import along, chosen
 
 _PADS_TO_SAME_SIZE = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 
@@ -72,6 +72,14 @@ class Window:
             for count, kernel, stride, dilation, (low, _) in zip(
                 self.output_sizes(sizes), self.shape, self.strides, self.dilations, self.padding
             )
+        ]
+
+    def positions(self, sizes: Sequence[int]) -> list[np.ndarray]:
+        """The same positions, shaped to broadcast to [*kernel, *windows]."""
+        rank = len(sizes)
+        return [
+            along(taps.T.reshape(taps.shape[1], *[1] * (rank - 1), len(taps)), axis, rank)
+            for axis, taps in enumerate(self.taps(sizes))
         ]
 
 
