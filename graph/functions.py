@@ -14,6 +14,7 @@ from .errors import ModelError, abridged
 from .ir import SUTURE_DOMAIN, Graph, Model, Node, Tensor, kind_of
 from .order import sort
 from .reader import Reader
+from .rewrites import REWRITES, rewritten_body
 from .schemas import signature
 from .writer import Writer
 
@@ -42,11 +43,13 @@ def instantiate(function: onnx.FunctionProto, attrs: Mapping[str, Any], inputs: 
 def has_standard_body(node: Node, opsets: Mapping[str, int]) -> bool:
     definition = signature(node.op, node.domain, opsets.get(node.domain, 1))
     schema: Any = definition and definition.schema
-    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+    return node.kind in REWRITES or bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def standard_body(node: Node, opsets: Mapping[str, int], inputs: Sequence[Tensor | None]) -> Graph | None:
-    """ONNX's own definition of `node` in simpler ops, reading `inputs`, whose dtypes and dims it may depend on."""
+    """The definition of `node` in simpler ops, reading `inputs`, whose dtypes and dims it may depend on."""
+    if node.kind in REWRITES:
+        return rewritten_body(node, opsets, inputs)
     version = opsets.get(node.domain, 1)
     definition = signature(node.op, node.domain, version)
     if definition is None:

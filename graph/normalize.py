@@ -6,10 +6,11 @@ from .functions import inline_functions
 from .inference import infer_types
 from .ir import Constant, Model
 from .opsets import upgrade_opset
+from .rewrites import rewrite_fused_ops
 
 
 def normalize(model: Model) -> None:
-    """Inlines local functions, brings the opset up to MIN_OPSET, and moves all initializers to the main graph.
+    """Leaves only standard ops of MIN_OPSET or later where it can, and all initializers in the main graph.
 
     Loading leaves a model as the file has it. A pass or lowering that reads ops calls this first.
     """
@@ -21,6 +22,7 @@ def normalize(model: Model) -> None:
     for node in model.graph.all_nodes():
         if node.kind == "Constant":
             node.attrs = {"value": Constant.from_attributes(node.attrs)}
+    rewrite_fused_ops(model)
 
 
 def _hoist_initializers(model: Model) -> None:

@@ -1,0 +1,21 @@
+"""onnxruntime's fused and quantized ops, written in standard ONNX. Importing a module registers its rewrites."""
+
+from . import activations, attention, grouped_attention, normalization, packed_weights, products, quantized, rotary
+from .registry import REWRITES, keep, rewrites
+from .sweep import rewrite_fused_ops, rewritten_body
+
+__all__ = [
+    "REWRITES",
+    "activations",
+    "attention",
+    "grouped_attention",
+    "keep",
+    "normalization",
+    "packed_weights",
+    "products",
+    "quantized",
+    "rewrite_fused_ops",
+    "rewrites",
+    "rewritten_body",
+    "rotary",
+]
