@@ -35,7 +35,7 @@ class _Axis:
         """The position in the input of each output element."""
         x, scale, last = np.arange(self.size, dtype=dtype), dtype(self.scale), self.old_size - 1
         centered = (x + 0.5) / scale - 0.5
-        corners = x * last / dtype(self.exact_size - 1) if self.size > 1 else x
+        corners = x * last / max(self.size - 1, 1)
         crop = self.start * last + (self.end - self.start) * (corners if self.size > 1 else x + last / 2)
         positions = {
             "align_corners": corners,
