@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import backend, passes
+    from .extending import lowers
     from .graph import Model
     from .graph.errors import SutureError
     from .graph.loading import load
@@ -14,10 +15,23 @@ if TYPE_CHECKING:
     from .runtime.session import Session as compile
     from .runtime.trainer import Trainer
 
-__all__ = ["Model", "Session", "SutureError", "Trainer", "backend", "compile", "load", "passes", "save", "to_jax"]
+__all__ = [
+    "Model",
+    "Session",
+    "SutureError",
+    "Trainer",
+    "backend",
+    "compile",
+    "load",
+    "lowers",
+    "passes",
+    "save",
+    "to_jax",
+]
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "lowers": "extending:lowers",
     "backend": "backend:",
     "Model": "graph:Model",
     "Session": "runtime.session:Session",
