@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import backend, passes
-    from .extending import lowers
+    from .extending import gradient, lowers
     from .graph import Model
     from .graph.errors import SutureError
     from .graph.loading import load
@@ -22,6 +22,7 @@ __all__ = [
     "Trainer",
     "backend",
     "compile",
+    "gradient",
     "load",
     "lowers",
     "passes",
@@ -31,6 +32,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "gradient": "extending:gradient",
     "lowers": "extending:lowers",
     "backend": "backend:",
     "Model": "graph:Model",
