@@ -2,10 +2,20 @@
 
 from .assign_streams import AssignStreams
 from .base import Pass
+from .fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
 
-__all__ = ["AssignStreams", "Gradient", "LayoutExternalData", "Pass", "Pipeline", "ShareInitializers", "Simplify"]
+__all__ = [
+    "AssignStreams",
+    "FuseAttention",
+    "Gradient",
+    "LayoutExternalData",
+    "Pass",
+    "Pipeline",
+    "ShareInitializers",
+    "Simplify",
+]
