@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import hardware_utils, xla_bridge
+from jax._src import lib as jaxlib
 
 JAX_VERSION = jax.__version_info__[:2]
 
@@ -19,15 +20,29 @@ def on_stream(function: Callable[..., Any], stream: int) -> Callable[..., Any]:
     return _metadata.xla_metadata_call(function, _xla_stream_annotation=str(stream), inlineable="false")
 
 
-def gpu_options(deterministic: bool) -> dict[str, Any]:
-    """XLA's options for one GPU executable."""
-    options: dict[str, Any] = {}
+def compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
+    """XLA's options for one executable."""
+    # Otherwise XLA drops a Cast to a narrower float and back, and the model's rounding with it.
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if platform != "gpu":
+        return options
     if deterministic:
         # Without the second, 0.11 finds no deterministic kernel for a plain matrix product.
         options |= {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
     if JAX_VERSION >= (0, 12):
         options["xla_gpu_experimental_parallel_async_compute_limit"] = 8  # the default is two streams
     return options
+
+
+def has_cudnn_attention() -> bool:
+    """Whether the full CUDA plugin is there, and the card, if one is in use, is an Ampere or later."""
+    cards = [device for device in jax.local_devices() if device.platform == "gpu"]
+    return jaxlib.cuda_versions is not None and all(float(card.compute_capability) >= 8 for card in cards)
+
+
+def cudnn_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
+    """Unscaled attention over [batch, length, heads, size]."""
+    return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0, implementation="cudnn")
 
 
 def jax_has_started() -> bool:
