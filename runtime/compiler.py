@@ -1,7 +1,9 @@
 """The one place where XLA is asked to compile."""
 
+import itertools
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -45,6 +47,9 @@ class Compiler:
         self.deterministic = deterministic
         self.compile_count = 0
         self.executables: Cache[Any] = Cache(MAX_EXECUTABLES)
+        self._waits = target.platform == "cpu"
+        self._counting = threading.Lock()
+        self._dump_numbers = itertools.count()
         self._dump_dir = None if dump_dir is None else Path(dump_dir)
 
     @property
@@ -58,7 +63,9 @@ class Compiler:
             with jax.enable_x64(True):
                 results = self.executables.get(key, lambda: self.compile(function, arguments, donate))(*arguments)
             # On CPU the executable reads the caller's arrays in place, so it must end before the caller goes on.
-            return jax.block_until_ready(results) if self.target.platform == "cpu" else results
+            if self._waits:
+                _wait_for(results)
+            return results
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise_if_out_of_memory(error, self.device)
             raise
@@ -67,17 +74,18 @@ class Compiler:
         self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = ()
     ) -> jax.stages.Compiled:
         """The executable for `function`. Abstract arguments may be placed on a GPU that this machine lacks."""
-        started = time.perf_counter()
+        started, stem = time.perf_counter(), f"executable-{next(self._dump_numbers):02}"
         is_present = self.device in jax.local_devices() or self.device.platform == "cpu"
         with jax.enable_x64(True), jax.default_device(self.device if is_present else None):
             # A new function each time, since JAX keeps what it has traced for as long as the function lives.
             lowered = jax.jit(lambda *values: function(*values), donate_argnums=donate).trace(*arguments).lower()
-            self._dump("stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
-            options = compat.gpu_options(self.deterministic) if self.target.platform == "gpu" else {}
+            self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
+            options = compat.compiler_options(self.target.platform, self.deterministic)
             can_be_kept = is_present and _is_on_one_device(arguments) and not compat.calls_python(lowered)
             executable = self._load_or_compile(lowered, options) if can_be_kept else lowered.compile(options)
-        self._dump("optimized.hlo", executable.as_text)
-        self.compile_count += 1
+        self._dump(f"{stem}.optimized.hlo", executable.as_text)
+        with self._counting:
+            self.compile_count += 1
         logger.info("compiled executable %d in %.2f s", self.compile_count, time.perf_counter() - started)
         return executable
 
@@ -94,15 +102,21 @@ class Compiler:
             disk.store(key, executable)
         return executable
 
-    def _dump(self, suffix: str, text: Callable[[], str | None]) -> None:
+    def _dump(self, name: str, text: Callable[[], str | None]) -> None:
         if self._dump_dir is None:
             return
         try:
             self._dump_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StorageError(f"cannot dump to {self._dump_dir}: {error.strerror}") from None
-        with replacing(self._dump_dir / f"executable-{self.compile_count:02}.{suffix}") as file:
+        with replacing(self._dump_dir / name) as file:
             file.write((text() or "").encode())
+
+
+def _wait_for(results: Any) -> None:
+    """An executable's results are all ready at once, so the first tells for the rest."""
+    if leaves := jax.tree.leaves(results):
+        leaves[0].block_until_ready()
 
 
 def _is_on_one_device(arguments: Any) -> bool:

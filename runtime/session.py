@@ -3,36 +3,23 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-import onnx
 
-from ..graph import Tensor, dtypes
 from ..graph.errors import InputError, suggestion
 from ..graph.loading import ModelSource, load
+from ..graph.streams import check_plan
 from ..passes import Pipeline
 from .binding import Binding
 from .compiler import Compiler
 from .defaults import default_pipeline
+from .descriptions import ValueDescription
 from .devices import Device, choose_device, target_for
 from .inputs import check_inputs
-
-
-@dataclass(frozen=True)
-class ValueDescription:
-    """An input or output, as onnxruntime's NodeArg describes one."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "ValueDescription":
-        element = "?" if tensor.dtype is None else onnx.TensorProto.DataType.Name(dtypes.to_onnx(tensor.dtype))
-        return cls(tensor.name, f"tensor({element.lower()})", list(tensor.shape or ()))
+from .streams import Ordering
+from .supplied import Supplied
 
 
 class Session:
@@ -40,11 +27,14 @@ class Session:
 
     Args:
         model: A `Model`, or anything that `load` takes.
-        initializers: Weights that replace the file's, by name.
+        initializers: Weights that replace the file's: arrays by name, a state dict or a safetensors file. They are
+            copied.
         device: "cpu", "gpu", "gpu:1" or a JAX device. By default the GPU when there is one.
-        precision: "float32", or "tf32" to let a GPU's matrix products round their inputs.
+        precision: "float32"; "tf32" to let a GPU's matrix products round their inputs; "bfloat16" or "float16".
+        deterministic: Makes two runs on a GPU give the same bits, as they always do on a CPU.
+        stream: A PyTorch or CuPy stream, or a raw handle, to order every run with. It is only borrowed.
         pipeline: The passes to run first, in place of the default ones.
-        dump_dir: A folder for the graph after each pass.
+        dump_dir: A folder for the graph after each pass, and for each executable's StableHLO and optimized HLO.
         seed: Seeds the random ops.
 
     Example:
@@ -55,7 +45,7 @@ class Session:
         self,
         model: ModelSource,
         *,
-        initializers: Mapping[str, Any] | None = None,
+        initializers: Supplied | None = None,
         device: str | Device | None = None,
         precision: str = "float32",
         deterministic: bool = False,
@@ -65,13 +55,28 @@ class Session:
         seed: int = 0,
     ) -> None:
         self.device = choose_device(device)
+        self._ordering = Ordering(self.device, stream)
         self._compiler = Compiler(self.device, target_for(self.device, precision), deterministic, dump_dir)
         passes = default_pipeline() if pipeline is None else Pipeline(pipeline)
-        self._binding = Binding(load(model), initializers or {}, passes, self._compiler, dump_dir)
+        source = load(model)
+        check_plan(source.graph)
+        self._binding = Binding(source, initializers or {}, passes, self._compiler, dump_dir)
         self._keys = ((seed, run) for run in itertools.count())
 
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
-        """The outputs by name, on the device."""
+    def __call__(
+        self, inputs: Mapping[str, Any], *, stream: Any = None, out: Mapping[str, Any] | None = None
+    ) -> dict[str, jax.Array]:
+        """The outputs by name, on the device.
+
+        Args:
+            inputs: Arrays by name. Another library's GPU tensors are read in place where their layout allows.
+            stream: Takes the place of the session's stream for this run. The run follows the work already on it, and
+                later work on it sees the outputs.
+            out: The caller's own buffers, by output name, to copy results into.
+        """
+        return self._ordering.run(self._run, inputs, stream, out)
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
         key = np.array(next(self._keys), np.uint32) if self._binding.tuner.general.is_random else None
         inputs = check_inputs(self._binding.model.graph.inputs, inputs)
         outputs = self._binding.run(inputs, key)
@@ -84,7 +89,11 @@ class Session:
             if name not in available:
                 raise InputError(f"the model has no output {name!r}.{suggestion(name, available)}")
         outputs = self(input_feed)
-        return [jax.tree.map(np.array, outputs[name]) for name in output_names or available]
+        return [jax.tree.map(_on_host, outputs[name]) for name in output_names or available]
+
+    def update_initializers(self, initializers: Supplied) -> None:
+        """Swaps the named weights for copies of these, with no compile. A call in flight ends on the old ones."""
+        self._binding.update(initializers)
 
     def get_inputs(self) -> list[ValueDescription]:
         return [ValueDescription.of(tensor) for tensor in self._binding.model.required_inputs]
@@ -100,3 +109,7 @@ class Session:
     @property
     def compile_count(self) -> int:
         return self._compiler.compile_count
+
+
+def _on_host(value: Any) -> Any:
+    return np.array(value) if isinstance(value, jax.Array) else value
