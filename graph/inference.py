@@ -2,7 +2,7 @@
 
 import onnx
 
-from . import protos
+from . import dtypes, protos
 from .errors import ModelError
 from .ir import Constant, Graph, Model, Shape
 from .weights import Weight
@@ -10,6 +10,7 @@ from .writer import Writer, describe
 
 # Longer than any operand that gives a shape, so inference never asks for the values that are held back.
 _MAX_SHOWN_SIZE = 256
+_SIZED_BY_FLOATS = {"OneHot", "Range", "Resize", "Upsample"}
 
 
 def infer_types(model: Model) -> None:
@@ -18,7 +19,7 @@ def infer_types(model: Model) -> None:
     Declared sizes are trusted only on the main graph's inputs, where a session checks them. Elsewhere they go stale
     when a user makes an axis dynamic. Axis names are not trusted either: exporters give unequal axes one name.
     """
-    proto = _Skeleton().model(model)
+    proto = _Skeleton(model).model(model)
     overridable = {tensor.name for tensor in model.graph.inputs}
     kept = [tensor for tensor in proto.graph.initializer if tensor.name not in overridable]
     if len(kept) < len(proto.graph.initializer):
@@ -36,8 +37,17 @@ def infer_types(model: Model) -> None:
 
 
 class _Skeleton(Writer):
+    """Reads no weight that cannot decide a shape, so variants that differ only in those share the result."""
+
+    def __init__(self, model: Model) -> None:
+        floats = [tensor for tensor in model.initializers.values() if dtypes.is_float(tensor.dtype)]
+        functions = {function.name for function in model.functions}
+        readers = [node for node in model.graph.all_nodes() if node.kind in _SIZED_BY_FLOATS or node.op in functions]
+        shown = {tensor for node in readers for tensor in node.inputs}
+        self._hidden = {tensor.weight for tensor in floats} - {tensor.weight for tensor in floats if tensor in shown}
+
     def store(self, weight: Weight, proto: onnx.TensorProto) -> None:
-        if weight.size <= _MAX_SHOWN_SIZE:
+        if weight.size <= _MAX_SHOWN_SIZE and weight not in self._hidden:
             return super().store(weight, proto)
         describe(weight, proto)
         proto.data_location = onnx.TensorProto.EXTERNAL

@@ -2,13 +2,13 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import onnx
 
-from .ir import Constant, Node
+from .ir import Constant, Node, Tensor
 from .reader import Reader
 
 # The version that every model is brought up to. From here on each op has one form; later opsets only add to it.
@@ -65,12 +65,12 @@ def is_random(kind: str) -> bool:
     return kind in _RANDOM
 
 
-def draws(node: Node) -> bool:
-    """Whether this node may draw random numbers. A Dropout that is off for good does not."""
+def draws(node: Node, inputs: Collection[Tensor] = ()) -> bool:
+    """Whether this node may draw random numbers. A Dropout that is off for good does not; `inputs` may change."""
     kind = node.attrs.get("forward_op", node.kind)
     if kind != "Dropout":
         return is_random(kind)
     _, _, mode = (*node.operands[: node.attrs.get("forward_inputs")], None, None)[:3]
     if mode is not None and mode.producer is not None and mode.producer.kind == "Constant":
         mode = Constant.from_attributes(mode.producer.attrs)
-    return bool(mode.values.any()) if isinstance(mode, Constant) else mode is not None
+    return bool(mode.values.any()) if isinstance(mode, Constant) and mode not in inputs else mode is not None

@@ -1,14 +1,25 @@
 """What can be said of a model before tracing: whether it can be lowered, and what must be known while tracing."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from ..graph import Constant, Model, Node, Tensor
+from ..graph.attention_constants import attention_constants
 from ..graph.errors import UnsupportedError, abridged
 from ..graph.functions import has_standard_body, key_of, local_functions
 from ..graph.parameters import parameters, shape_constants
 from ..graph.schemas import is_random
-from .registry import RULES
+from .host import host_nodes
+from .registry import RULES, TRACED_RULES
+
+__all__ = ["TraceTimeValues", "check_supported", "host_nodes", "unsupported_nodes"]
+
+# The ops with which exporters make a shape out of sizes.
+SIZE_ARITHMETIC = {"Add", "Cast", "Ceil", "Concat", "Div", "Equal", "Floor", "Gather", "Identity", "Max", "Min"} | {
+    "Mod", "Mul", "Neg", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze", "Where"
+}  # fmt: skip
+MAX_RANK = 8
 
 _READS_ONLY_THE_SHAPE = {"Shape", "Size"}
 _MAX_COMPILED_IN_SIZE = 1024
@@ -16,9 +27,12 @@ _MAX_COMPILED_IN_SIZE = 1024
 
 def unsupported_nodes(model: Model) -> dict[str, list[Node]]:
     functions = local_functions(model)
+    on_host = set(host_nodes(model))
     missing = defaultdict(list)
     for node in model.graph.all_nodes():
-        if not (RULES.get(node.kind) or key_of(node) in functions or has_standard_body(node, model.opsets)):
+        if not (
+            node.kind in RULES or node in on_host or key_of(node) in functions or has_standard_body(node, model.opsets)
+        ):
             missing[node.kind].append(node)
     return dict(sorted(missing.items()))
 
@@ -39,55 +53,101 @@ class TraceTimeValues:
         variable: Initializers that must stay arguments, because they are trained.
 
     Attributes:
-        nodes: The nodes that lead to an operand which a rule needs to know, from shapes and constants alone.
-        initializers: The small initializers that are compiled in. All others are arguments.
-        inputs: The graph inputs that are themselves such an operand, like a fed Reshape target.
+        nodes: The nodes that lead to an operand which a rule needs to know, from shapes, sizes and constants alone.
+        initializers: The small initializers that are compiled in, and the strings. All others are arguments.
+        inputs: The graph inputs that give such an operand, like a fed Reshape target.
+        awaited: For a node, those of these operands that depend on data.
     """
 
     def __init__(self, model: Model, variable: Collection[str] = ()) -> None:
-        candidates = {
+        graph = model.graph
+        small: set[Tensor] = {
             tensor
-            for tensor in model.graph.initializers
+            for tensor in graph.initializers
             if tensor.weight.size <= _MAX_COMPILED_IN_SIZE and tensor.name not in variable
         }
+        settings = small - set(parameters(model))
         self.nodes: set[Node] = set()
-        self.initializers: set[Constant] = shape_constants(model) & candidates
+        self.initializers: set[Tensor] = {t for t in graph.initializers if t.dtype == object}
+        self.initializers |= (shape_constants(model) | attention_constants(model)) & small
         self.inputs: set[Tensor] = set()
-        needed, hinted = _operands_to_know(model)
-        self.inputs.update(tensor for tensor in model.graph.inputs if tensor in needed)
-        self._collect(needed, _derivable(model, candidates))
-        self._collect(hinted, _derivable(model, candidates - set(parameters(model))))
+        self._fed = set(model.required_inputs)
+        nodes = list(_in_running_order(graph.nodes))
+        needed = {tensor for node in nodes for tensor in _operands(node, "known")}
+        constant, from_settings = _derivable(nodes, small), _derivable(nodes, settings)
+        fed = _derivable(nodes, settings | {t for t in self._fed if t in needed or _may_be_shape(t)})
+        self._collect(needed & (constant | fed) | {t for n in nodes for t in _operands(n, "hints")} & from_settings)
+        self.awaited = {
+            node: tensors
+            for node in nodes
+            if (tensors := [t for t in _operands(node, "known") if t not in constant and t not in fed])
+        }
+        # Once a cut has fetched a size, what the graph derives from it must be known too.
+        arithmetic = size_arithmetic([tensor for tensors in self.awaited.values() for tensor in tensors])
+        self._collect({tensor for node in arithmetic for tensor in node.inputs} & from_settings)
+        self.nodes |= arithmetic
+        self.inputs |= self.initializers.intersection(graph.inputs) - {t for t in graph.inputs if t.dtype == object}
 
-    def _collect(self, wanted: set[Tensor], derivable: set[Tensor]) -> None:
-        pending = list(wanted & derivable)
+    def _collect(self, wanted: set[Tensor]) -> None:
+        pending = list(wanted)
         while pending:
             tensor = pending.pop()
             if isinstance(tensor, Constant):
                 self.initializers.add(tensor)
+            elif tensor in self._fed:
+                self.inputs.add(tensor)
             elif (node := tensor.producer) is not None and node not in self.nodes:
                 self.nodes.add(node)
                 if node.kind not in _READS_ONLY_THE_SHAPE:
                     pending += node.reads()
 
-
-def _operands_to_know(model: Model) -> tuple[set[Tensor], set[Tensor]]:
-    needed: set[Tensor] = set()
-    hinted: set[Tensor] = set()
-    for node in model.graph.all_nodes():
-        # A Vjp node starts with the inputs of the op that it differentiates.
-        if rule := RULES.get(node.attrs.get("forward_op", node.kind)):
-            needed.update(tensor for position, tensor in enumerate(node.inputs) if position in rule.known)
-            hinted.update(tensor for position, tensor in enumerate(node.inputs) if position in rule.hints)
-    return needed, hinted
+    def sizes_for(self, node: Node) -> list[Tensor]:
+        """The awaited operands that decide the node's shapes. The start of a Slice only says where it reads."""
+        awaited = self.awaited.get(node, [])
+        if node.kind in TRACED_RULES and node.inputs[TRACED_RULES[node.kind][0]] in awaited:
+            return []
+        return awaited
 
 
-def _derivable(model: Model, constants: set[Constant]) -> set[Tensor]:
-    """The tensors that follow from `constants` and from shapes."""
-    derivable: set[Tensor] = {*constants}
-    for node in _in_running_order(model.graph.nodes):
-        if node.kind in _READS_ONLY_THE_SHAPE or (derivable.issuperset(node.reads()) and not is_random(node.kind)):
+def size_arithmetic(tensors: Collection[Tensor], among: Collection[Node] | None = None) -> set[Node]:
+    """The nodes that make `tensors` out of sizes."""
+    found: set[Node] = set()
+    pending = list(tensors)
+    while pending:
+        node = pending.pop().producer
+        if node and node.kind in SIZE_ARITHMETIC and node not in found and (among is None or node in among):
+            found.add(node)
+            pending += node.inputs
+    return found
+
+
+def _operands(node: Node, role: str) -> list[Tensor]:
+    # A Vjp node starts with the inputs of the op that it differentiates.
+    kind = node.attrs.get("forward_op", node.kind)
+    positions = set(getattr(RULES[kind], role)) if kind in RULES else set()
+    if kind == "Loop" and role == "known" and (node.kind != kind or len(node.outputs) > len(node.inputs) - 2):
+        positions.add(0)  # the trip count is the length of the scan outputs, and of what a gradient keeps
+    inputs = node.inputs[: node.attrs.get("forward_inputs")]
+    return [tensor for position, tensor in enumerate(inputs) if position in positions and tensor.name]
+
+
+def _may_be_shape(tensor: Tensor) -> bool:
+    is_static = tensor.shape is not None and all(isinstance(size, int) for size in tensor.shape)
+    is_integer = tensor.dtype is not None and tensor.dtype.kind == "i"
+    return is_static and is_integer and len(tensor.shape) <= 1 and math.prod(tensor.shape) <= MAX_RANK
+
+
+def _derivable(nodes: list[Node], sources: set[Tensor]) -> set[Tensor]:
+    """The tensors that follow from `sources` and from shapes."""
+    derivable = set(sources)
+    for node in nodes:
+        if node.kind in _READS_ONLY_THE_SHAPE or (derivable.issuperset(node.reads()) and not _may_draw(node)):
             derivable.update(node.outputs)
     return derivable
+
+
+def _may_draw(node: Node) -> bool:
+    return is_random(node.kind) or any(_may_draw(inner) for graph in node.graphs for inner in graph.nodes)
 
 
 def _in_running_order(nodes: list[Node]) -> Iterator[Node]:

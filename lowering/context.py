@@ -35,11 +35,16 @@ class Check:
 
 
 class NeedsValue(Exception):
-    """Tracing cannot go on until `value` has been computed."""
+    """Tracing cannot go on until `value` has been computed. `kept` is work that the node need not do again."""
 
-    def __init__(self, value: Array, node: Node) -> None:
+    def __init__(self, value: Array, node: Node, kept: Any = None) -> None:
         self.value = value
         self.node = node
+        self.kept = kept
+
+
+class NeedsSteps(Exception):
+    """A node's subgraphs do not fit XLA's control flow. The host must call them, as executables of their own."""
 
 
 @dataclass
@@ -49,15 +54,19 @@ class Trace:
     Attributes:
         key: The PRNG key of this run.
         checks: Collects the conditions that rules require. None where nobody could report a failure.
-        answers: The values that an earlier piece of a cut graph has computed, in the order that `known` asks for them.
+        answers: What an earlier piece of a cut graph has computed for this node, in the order that it asks.
         node: The node being lowered.
+        nesting: That node, after those whose lowering it is part of.
+        has_host: Whether whoever traces can act on NeedsSteps.
     """
 
     target: Target
     key: Array = None
     checks: list[Check] | None = None
-    answers: list[np.ndarray] = field(default_factory=list)
+    answers: list[tuple[np.ndarray, Any]] = field(default_factory=list)
     node: Node = field(default_factory=lambda: Node(""))
+    nesting: tuple[Node, ...] = ()
+    has_host: bool = False
 
 
 _CURRENT: ContextVar[Trace] = ContextVar("trace")
@@ -89,21 +98,30 @@ def is_known(value: Array) -> bool:
     return isinstance(value, (np.ndarray, np.generic))
 
 
+def is_traced(value: Array) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
 def known(value: Array) -> np.ndarray:
     """`value` as a NumPy array. If it depends on data, the graph is cut and this node is lowered again afterwards."""
-    if not isinstance(value, jax.core.Tracer):
-        return np.asarray(value)
+    return measured(value, None)[0]
+
+
+def measured(size: Array, kept: Any) -> tuple[np.ndarray, Any]:
+    """`known(size)` and `kept`. The integer arrays in `kept` cross the cut, so they are computed only once."""
+    if not is_traced(size):
+        return np.asarray(size), kept
     trace = current()
     if trace.answers:
         return trace.answers.pop(0)
-    raise NeedsValue(value, trace.node)
+    raise NeedsValue(size, trace.node, kept)
 
 
 def require(holds: Array, message: str, found: Array = 0) -> None:
     """Makes the run fail with `message`, whose `{}` stands for the integer `found`, unless the scalar `holds`."""
     trace = current()
     message = trace.node.label.replace("{", "{{").replace("}", "}}") + ": " + message
-    if not isinstance(holds, jax.core.Tracer):
+    if not is_traced(holds):
         if not holds:
             raise InputError(message.format(found))
     elif trace.checks is not None:
@@ -114,4 +132,19 @@ def random_key(seed: float | None = None) -> Array:
     """A key for the current node. It changes from run to run, and follows the session's seed and the node's own."""
     trace = current()
     identity = f"{trace.node.outputs[0].name}:{seed}"
-    return jax.random.fold_in(jax.random.wrap_key_data(trace.key, impl="threefry2x32"), zlib.crc32(identity.encode()))
+    return _folded(trace.key, zlib.crc32(identity.encode()))
+
+
+@contextlib.contextmanager
+def in_iteration(index: Array) -> Iterator[None]:
+    """Gives the random ops of a loop's body new numbers for each `index`."""
+    trace = current()
+    outer, trace.key = trace.key, jax.random.key_data(_folded(trace.key, index.astype(np.uint32)))
+    try:
+        yield
+    finally:
+        trace.key = outer
+
+
+def _folded(key: Array, number: Array) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)

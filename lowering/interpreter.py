@@ -2,8 +2,7 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Collection, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +12,9 @@ import numpy as np
 from ..graph import Constant, Graph, Model, Node, Tensor, Variable
 from ..graph.errors import InputError, SutureError, UnsupportedError
 from ..graph.functions import instantiate, key_of, local_functions, standard_body
-from .context import Array, current, is_known, known
-from .registry import RULES, Rule
+from ..graph.schemas import draws
+from .context import Array, current, in_iteration, is_known, is_traced, known
+from .registry import RULES, TRACED_RULES, Rule
 
 Values = MutableMapping[Tensor, Any]
 
@@ -26,52 +26,45 @@ class Interpreter:
     """Lowers the nodes of one model.
 
     Args:
-        on_host: Nodes whose results must be known while tracing, whatever their size or rule.
+        on_host: Nodes that are computed while tracing if all that they read is known, whatever their size or rule.
     """
 
     def __init__(self, model: Model, on_host: Collection[Node] = ()) -> None:
         self._opsets = model.opsets
         self._functions = local_functions(model)
-        self._on_host = on_host
+        self._early = on_host
 
     def run(self, nodes: Iterable[Node], values: Values) -> None:
         for node in nodes:
             self.step(node, values)
 
-    def step(self, node: Node, values: Values) -> None:
-        """Adds the node's outputs to `values`."""
+    def step(self, node: Node, values: Values, as_function: Callable[[Graph], "Body"] | None = None) -> None:
+        """Adds the node's outputs to `values`. Its subgraphs are traced too, unless `as_function` wraps them."""
         trace = current()
-        outer, trace.node = trace.node, node
+        outer = trace.node, trace.nesting
+        trace.node, trace.nesting = node, (*trace.nesting, node)
         try:
             with jax.named_scope(node.name or node.op):
-                results = self._lower(node, values)
+                results = self._lower(node, values, as_function)
         except SutureError:
             raise
         except (TypeError, ValueError, IndexError) as error:
-            found = ", ".join(_describe(values.get(tensor)) for tensor in node.inputs)
-            raise InputError(f"{node.label} cannot take ({found}): {error}") from error
+            raise refusal(node, [values.get(tensor) for tensor in node.inputs], error) from error
         finally:
-            trace.node = outer
+            trace.node, trace.nesting = outer
         values.update(zip(node.outputs, results))
 
-    def _lower(self, node: Node, values: Values) -> Sequence[Any]:
+    def _lower(self, node: Node, values: Values, as_function: Callable[[Graph], "Body"] | None) -> Sequence[Any]:
         operands = [values[tensor] if tensor.name else None for tensor in node.inputs]
-        rule = RULES.get(node.kind)
-        if rule is None:
-            return self._lower_body(node, operands)
-        for position in sorted(rule.known):
-            if position < len(operands) and operands[position] is not None:
-                operands[position] = values[node.inputs[position]] = known(operands[position])
-        attrs = {name: self._attribute(value, values) for name, value in node.attrs.items()}
-        attrs |= {name: value for name, value in (("node", node), ("interpreter", self)) if name in rule.keywords}
-        all_known = all(map(is_known, jax.tree.leaves(operands)))
-        must_be_known = all_known and node in self._on_host
-        if all_known and rule.runs_on_host:
-            results = jax.tree.map(np.asarray, _as_tuple(rule.function(np, *operands, **attrs)))
-            if must_be_known or all(leaf.size <= _MAX_HOST_SIZE for leaf in jax.tree.leaves(results)):
-                return results
+        rule = _rule_for(node, operands)
+        is_early = node in self._early and as_function is None
+        must_be_known = is_early and _are_known([values[tensor] for tensor in node.reads()])
         with jax.ensure_compile_time_eval() if must_be_known else contextlib.nullcontext():
-            results = _trace_rule(rule, operands, attrs)
+            if rule is None:
+                results = self._lower_body(node, operands)
+            else:
+                attrs = self._attributes(node, rule, as_function or (lambda graph: Body(self, graph, values)))
+                results = _apply(rule, operands, attrs, must_be_known)
         return jax.tree.map(np.asarray, results) if must_be_known else results
 
     def _lower_body(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
@@ -86,34 +79,70 @@ class Interpreter:
             tensor.name = f"{node.outputs[0].name}/{tensor.name}"  # names seed the random ops
         return Body(self, body, {formal: value for formal, value in zip(formals, operands) if formal})()
 
-    def _attribute(self, value: Any, values: Values) -> Any:
-        if isinstance(value, Graph):
-            return Body(self, value, values)
-        return value.values if isinstance(value, Constant) else value
+    def _attributes(self, node: Node, rule: Rule, as_function: Callable[[Graph], "Body"]) -> dict[str, Any]:
+        extras = {"node": node, "interpreter": self, "opset": self._opsets.get(node.domain, 1)}
+        attrs = {name: value for name, value in extras.items() if name in rule.keywords}
+        for name, value in node.attrs.items():
+            if isinstance(value, Graph):
+                value = as_function(value)
+            attrs[name] = value.values if isinstance(value, Constant) else value
+        return attrs
 
 
-@dataclass
 class Body:
     """A subgraph as a function of its inputs. It reads what it captures from `outer`."""
 
-    interpreter: Interpreter
-    graph: Graph
-    outer: Values
+    is_traceable = True
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        own: dict[Tensor, Any] = {tensor: tensor.values for tensor in self.graph.initializers}
-        values = ChainMap(own | dict(zip(self.graph.inputs, inputs)), self.outer)
+    def __init__(self, interpreter: Interpreter, graph: Graph, outer: Values) -> None:
+        self.interpreter = interpreter
+        self.graph = graph
+        self.outer = outer
+        self._draws = any(map(draws, graph.all_nodes()))
+
+    def __call__(self, *inputs: Any, iteration: Array = None) -> list[Any]:
+        """The outputs. A loop passes `iteration`, an integer scalar, for the random ops."""
+        with in_iteration(iteration) if self._draws and iteration is not None else contextlib.nullcontext():
+            return self._run(dict(zip(self.graph.inputs, inputs)))
+
+    def _run(self, inputs: dict[Tensor, Any]) -> list[Any]:
+        values = ChainMap({tensor: tensor.values for tensor in self.graph.initializers} | inputs, self.outer)
         self.interpreter.run(self.graph.nodes, values)
         return [values[tensor] for tensor in self.graph.outputs]
 
 
-def _trace_rule(rule: Rule, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple[Any, ...]:
-    # Without the conversion a rule would compute on some operands by NumPy's type rules.
-    arguments = [
-        jnp.asarray(value) if is_known(value) and not rule.keeps_known(position) else value
+def refusal(node: Node, operands: Sequence[Any], error: Exception) -> InputError:
+    return InputError(f"{node.label} cannot take ({', '.join(map(_describe, operands))}): {error}")
+
+
+def _rule_for(node: Node, operands: Sequence[Any]) -> Rule | None:
+    if node.kind in TRACED_RULES:
+        position, rule = TRACED_RULES[node.kind]
+        if position < len(operands) and is_traced(operands[position]):
+            return rule
+    return RULES.get(node.kind)
+
+
+def _apply(rule: Rule, operands: Sequence[Any], attrs: dict[str, Any], must_be_known: bool) -> tuple[Any, ...]:
+    operands = [
+        known(value) if position in rule.known and value is not None else value
         for position, value in enumerate(operands)
     ]
-    return _as_tuple(rule.function(*([jnp] if rule.runs_on_host else []), *arguments, **attrs))
+    if rule.runs_on_host and _are_known(operands):
+        results = jax.tree.map(np.asarray, _as_tuple(rule.function(np, *operands, **attrs)))
+        if must_be_known or all(leaf.size <= _MAX_HOST_SIZE for leaf in jax.tree.leaves(results)):
+            return results
+    if not any(isinstance(value, Body) for value in attrs.values()):
+        # Without the conversion a rule would compute on some operands by NumPy's type rules.
+        operands = [
+            jnp.asarray(value) if is_known(value) and not rule.keeps_known(position) else value
+            for position, value in enumerate(operands)
+        ]
+    return _as_tuple(rule.function(*([jnp] if rule.runs_on_host else []), *operands, **attrs))
+
+
+def _are_known(values: Sequence[Any]) -> bool:
+    return all(map(is_known, jax.tree.leaves(values)))
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

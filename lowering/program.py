@@ -1,7 +1,9 @@
-"""A model as a pure function of its weights and inputs, traced whole or in pieces."""
+"""A model as a pure function of its weights and inputs."""
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..graph import Model, Tensor, normalize, prune
+from ..graph import Constant, Model, Node, Tensor, normalize, prune
+from ..graph.edit import substitute
 from ..graph.errors import InputError
 from ..graph.schemas import draws
-from .analysis import TraceTimeValues, check_supported
-from .context import Array, Check, NeedsValue, Target, Trace, current, is_known, tracing
+from .analysis import TraceTimeValues, check_supported, host_nodes
+from .context import Array, Check, NeedsValue, current, is_known
+from .host import host_function
 from .interpreter import Interpreter, Values
+from .schedule import Schedule
+from .streams import Streams
+
+_MAX_CONSTANT_NODE_SIZE = 4096
 
 
 @jax.tree_util.register_static
@@ -25,12 +33,25 @@ class Known:
     def __init__(self, value: Array) -> None:
         self.value = np.array(value)
         self._key = (self.value.dtype, self.value.shape, self.value.tobytes())
+        self._hash = hash(self._key)
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Known) and self._key == other._key
+
+
+def wrap(value: Any) -> Any:
+    """A pytree with its NumPy arrays as `Known`."""
+    return jax.tree.map(lambda leaf: Known(leaf) if is_known(leaf) else leaf, value)
+
+
+def unwrap(value: Any) -> Any:
+    """Undoes `wrap`, for a tensor or a sequence."""
+    if isinstance(value, list):
+        return [item.value if isinstance(item, Known) else item for item in value]
+    return value.value if isinstance(value, Known) else value
 
 
 @jax.tree_util.register_dataclass
@@ -55,25 +76,18 @@ class Verdicts:
                 if not holds:
                     raise InputError(self.messages[index % len(self.messages)].format(found))
 
+    def passing(self) -> Verdicts:
+        """The same checks, all holding."""
+        return jax.tree.map(lambda table: jnp.ones(table.shape, table.dtype), self)
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Progress:
-    """How far a run has come. Its pytree structure is all that decides the next piece's executable.
+    def then(self, later: Verdicts) -> Verdicts:
+        """The earlier of two runs of the same checks that has a failure."""
+        return jax.tree.map(lambda own, other: jnp.where(self.all_hold(), other, own), self, later)
 
-    Attributes:
-        values: The tensors that later nodes read; once `position` is None, the outputs.
-        awaited: The value that the node at `position` needs to know.
-        answers: What that node has been told so far.
-    """
-
-    values: dict[str, Any] = field(default_factory=dict)
-    awaited: Array = None
-    position: int | None = field(default=0, metadata={"static": True})
-    answers: tuple[Known, ...] = field(default=(), metadata={"static": True})
-
-    def answered(self) -> Progress:
-        return Progress(self.values, None, self.position, (*self.answers, Known(self.awaited)))
+    def report(self) -> None:
+        """Hands a subgraph's checks on to the current trace."""
+        if (checks := current().checks) is not None:
+            checks += [Check(self.table[row, 0], self.table[row, 1], text) for row, text in enumerate(self.messages)]
 
 
 class Program:
@@ -86,6 +100,8 @@ class Program:
         weights: The initializers that are arguments, in the order that they are passed.
         compiled_in: The initializers whose values are used while tracing.
         known_inputs: The names of inputs to pass as `Known`, which saves a cut.
+        defaults: The values of those of them that may be left out.
+        host_nodes: The nodes that XLA cannot express. A program that has any cannot be traced whole.
     """
 
     def __init__(self, model: Model, variable: Collection[str] = ()) -> None:
@@ -93,62 +109,59 @@ class Program:
         normalize(model)
         prune(model)
         check_supported(model)
+        _move_large_constants_out(model)
+        self.host_nodes = host_nodes(model)
         early = TraceTimeValues(model, variable)
         self.weights = [tensor for tensor in model.graph.initializers if tensor not in early.initializers]
-        self.compiled_in = {
+        self.compiled_in: dict[Tensor, np.ndarray] = {
             tensor: tensor.values for tensor in model.graph.initializers if tensor in early.initializers
         }
         self.known_inputs = {tensor.name for tensor in early.inputs}
-        self.is_random = any(draws(node) for node in model.graph.all_nodes())
-        self._interpreter = Interpreter(model, early.nodes)
-        self._tensors = {tensor.name: tensor for tensor in model.graph.defined()}
+        self.defaults = {
+            tensor: Known(self.compiled_in[tensor]) for tensor in early.inputs if tensor in self.compiled_in
+        }
+        self.host_function = functools.cache(functools.partial(host_function, opsets=model.opsets))
+        self.is_random = any(draws(node, model.graph.inputs) for node in model.graph.all_nodes())
+        self.interpreter = Interpreter(model, early.nodes)
+        self.streams = Streams(model.graph, self.interpreter)
+        self.schedule = Schedule(model.graph, early, set(self.host_nodes), set(self.weights))
 
     def evaluate(self, weights: Sequence[Array], inputs: Mapping[str, Any]) -> Values:
-        """Every tensor's value, in the current trace. Raises NeedsValue where a shape depends on data."""
-        values = self._arguments(weights, inputs)
-        self._interpreter.run(self.model.graph.nodes, values)
+        """Every tensor's value, in the current trace. Raises NeedsValue where the graph would have to be cut."""
+        if self.host_nodes:
+            raise NeedsValue(None, self.host_nodes[0])
+        values: Values = {**self.compiled_in, **dict(zip(self.weights, weights))}
+        values.update((t, unwrap(inputs[t.name])) for t in self.model.graph.inputs if t.name in inputs)
+        self.streams.run(self.model.graph.nodes, values)
         return values
 
     def outputs(self, values: Values) -> dict[str, Any]:
         return {tensor.name: jax.tree.map(jnp.asarray, values[tensor]) for tensor in self.model.graph.outputs}
 
-    def advance(
-        self, target: Target, weights: Sequence[Array], inputs: Mapping[str, Any], key: Array, progress: Progress
-    ) -> tuple[Progress, Verdicts]:
-        """Runs from `progress` to the end, or to the next node that needs to know a value computed from data."""
-        checks: list[Check] = []
-        with tracing(Trace(target, key, checks, [answer.value for answer in progress.answers])):
-            return self._advance(self._arguments(weights, inputs), progress), Verdicts.of(checks)
 
-    def _advance(self, arguments: Values, progress: Progress) -> Progress:
-        assert progress.position is not None
-        nodes = self.model.graph.nodes
-        values = {**arguments, **self._unwrap(progress.values)}
-        for position in range(progress.position, len(nodes)):
-            node = nodes[position]
-            before = {tensor: values[tensor] for tensor in node.reads()}
-            try:
-                self._interpreter.step(node, values)
-            except NeedsValue as need:
-                values |= before  # the node starts over, and asks its questions in the same order
-                live = dict.fromkeys(
-                    [*(t for later in nodes[position:] for t in later.reads()), *self.model.graph.outputs]
-                )
-                carried = {t.name: values[t] for t in live if t in values and values[t] is not arguments.get(t, self)}
-                answers = progress.answers if position == progress.position else ()
-                wrapped = jax.tree.map(lambda leaf: Known(leaf) if is_known(leaf) else leaf, carried)
-                return Progress(wrapped, need.value, position, answers)
-            current().answers.clear()
-        return Progress(self.outputs(values), position=None)
+def _move_large_constants_out(model: Model) -> None:
+    """Makes them initializers, and so arguments: in the executable they would slow each compile and fill each copy."""
+    graphs = list(model.graph.walk())
+    names = Counter(tensor.name for graph in graphs for tensor in graph.defined())
+    moved: dict[Tensor, Constant] = {}
+    for graph in graphs:
+        for node in graph.nodes:
+            if node.kind == "Constant" and _is_weight(node):
+                weight = node.attrs["value"].weight
+                name = node.outputs[0].name  # sibling subgraphs may each have a tensor of this name
+                moved[node.outputs[0]] = Constant(name if names[name] == 1 else f"{name}#{len(moved)}", weight)
+        graph.nodes = [node for node in graph.nodes if node.kind != "Constant" or node.outputs[0] not in moved]
+        graph.outputs = [moved.get(tensor, tensor) for tensor in graph.outputs]
+    if moved:
+        model.graph.initializers += moved.values()
+        substitute(model, moved)
 
-    def _arguments(self, weights: Sequence[Array], inputs: Mapping[str, Any]) -> Values:
-        return {**self.compiled_in, **dict(zip(self.weights, weights)), **self._unwrap(inputs)}
 
-    def _unwrap(self, named: Mapping[str, Any]) -> dict[Tensor, Any]:
-        def unwrap(leaf: Any) -> Any:
-            return leaf.value if isinstance(leaf, Known) else leaf
-
-        return {
-            self._tensors[name]: jax.tree.map(unwrap, value, is_leaf=lambda leaf: isinstance(leaf, Known))
-            for name, value in named.items()
-        }
+def _is_weight(node: Node) -> bool:
+    """Passes read the constants that they made themselves, and the masks: tensors with only two values."""
+    value = node.attrs["value"]
+    if node.proto is None or value.weight.size <= _MAX_CONSTANT_NODE_SIZE or value.dtype == object:
+        return False
+    values = value.values
+    others = values[values != values.flat[0]]
+    return bool(others.size and (others != others[0]).any())

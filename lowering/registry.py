@@ -23,28 +23,38 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 
+# Rules that take the place of an op's own when the input at a position depends on data.
+TRACED_RULES: dict[str, tuple[int, Rule]] = {}
 
-def lowers(*kinds: str, known: Iterable[str] = (), hints: Iterable[str] = ()) -> Callable[[Function], Function]:
+
+def lowers(
+    *kinds: str, known: Iterable[str] = (), hints: Iterable[str] = (), if_traced: str | None = None
+) -> Callable[[Function], Function]:
     """Registers a function as the lowering of ops, named "Relu" or "com.example.MyOp".
 
     The function takes the inputs by position (None if omitted) and the attributes as keywords with the spec's
     defaults. It returns one value, or a tuple with one for each output; a list is an ONNX sequence.
 
     If its first parameter is `xp`, it gets `numpy` when all inputs are known while tracing and `jax.numpy` otherwise.
-    That is how shape arithmetic stays out of the executable. A keyword parameter `node` gets the node, and
-    `interpreter` the means to lower other nodes. A subgraph attribute arrives as a function.
+    That is how shape arithmetic stays out of the executable. A keyword parameter `node` gets the node, `opset` the
+    version of its domain, and `interpreter` the means to lower other nodes. A subgraph arrives as a function.
 
     Args:
         known: Inputs that the rule needs as NumPy arrays. If one depends on data, the graph is cut there.
         hints: Inputs that arrive as NumPy arrays when they happen to be known, for a cheaper lowering.
+        if_traced: An input. This is a second rule for the op, used when that input depends on data.
     """
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
         operands = [name for name in parameters if name != "xp"]
         positions = [frozenset(map(operands.index, names)) for names in (known, hints)]
+        rule = Rule(function, positions[0], positions[1], "xp" in parameters, frozenset(parameters))
         for kind in kinds:
-            RULES[kind] = Rule(function, positions[0], positions[1], "xp" in parameters, frozenset(parameters))
+            if if_traced is None:
+                RULES[kind] = rule
+            else:
+                TRACED_RULES[kind] = operands.index(if_traced), rule
         return function
 
     return register

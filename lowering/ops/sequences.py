@@ -1,0 +1,105 @@
+"""Sequences, which are Python lists of arrays, and optionals, which are a value or None."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..context import Array, NeedsSteps, is_traced, known, require
+from ..interpreter import Body
+from ..registry import lowers
+from ..rolling import can_step, inline
+
+# Past this length a body that is compiled once for each shape beats a copy of it for each element.
+_MAX_UNROLLED = 16
+
+
+def _index(position: Array, length: int, past_end: bool = False) -> Array:
+    holds = (position >= -length) & (position < length + past_end)
+    require(holds, f"position {{}} is out of range for a sequence of {length}", position)
+    return position + length * (position < 0)
+
+
+@lowers("SequenceEmpty")
+def sequence_empty(*, dtype: int = 1) -> list[Array]:
+    return []
+
+
+@lowers("SequenceConstruct")
+def sequence_construct(xp: Any, *items: Array) -> list[Array]:
+    return list(items)
+
+
+@lowers("SequenceLength")
+def sequence_length(items: list[Array]) -> Array:
+    return np.array(len(items), np.int64)
+
+
+@lowers("SequenceAt", hints=["position"])
+def sequence_at(items: list[Array], position: Array) -> Array:
+    if is_traced(position) and len({item.shape for item in items}) == 1:
+        choices = [lambda item=item: jnp.asarray(item) for item in items]
+        return jax.lax.switch(_index(position.reshape(()), len(items)), choices)
+    return items[_index(known(position).item(), len(items))]
+
+
+@lowers("SequenceInsert", known=["position"], hints=["item"])
+def sequence_insert(items: list[Array], item: Array, position: Array = None) -> list[Array]:
+    index = len(items) if position is None else _index(position.item(), len(items), past_end=True)
+    return [*items[:index], item, *items[index:]]
+
+
+@lowers("SequenceErase", known=["position"])
+def sequence_erase(items: list[Array], position: Array = None) -> list[Array]:
+    index = _index(-1 if position is None else position.item(), len(items))
+    return items[:index] + items[index + 1 :]
+
+
+@lowers("ConcatFromSequence")
+def concat_from_sequence(xp: Any, items: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+    return (xp.stack if new_axis else xp.concatenate)(items, axis)
+
+
+@lowers("SplitToSequence", known=["sizes"])
+def split_to_sequence(xp: Any, x: Array, sizes: Array = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
+    length = x.shape[axis]
+    if sizes is not None and sizes.ndim:
+        if sizes.sum() != length or (sizes < 0).any():
+            raise ValueError(f"the sizes {sizes.tolist()} do not add up to {length}")
+        starts = [0, *itertools.accumulate(sizes.tolist())][:-1]
+    else:
+        if sizes is not None and sizes < 1:
+            raise ValueError(f"the size of a part must be positive, found {sizes}")
+        starts = list(range(0, length, 1 if sizes is None else sizes.item()))
+    parts = xp.split(x, starts[1:], axis) if starts else []
+    return [part if keepdims or sizes is not None else part.squeeze(axis) for part in parts]
+
+
+@lowers("SequenceMap")
+def sequence_map(items: list[Array], *others: Any, body: Body) -> tuple[list[Array], ...]:
+    columns = [other if isinstance(other, list) else [other] * len(items) for other in others]
+    if any(len(column) != len(items) for column in columns):
+        raise ValueError(f"the sequences have different lengths: {[len(items), *map(len, columns)]}")
+    if len(items) > _MAX_UNROLLED and can_step():
+        raise NeedsSteps
+    rows = inline(lambda: [body(*inputs, iteration=np.int64(k)) for k, inputs in enumerate(zip(items, *columns))])
+    return tuple([row[k] for row in rows] for k in range(len(body.graph.outputs)))
+
+
+@lowers("Optional", hints=["value"])
+def optional(value: Any = None, *, type: Any = None) -> Any:
+    return value
+
+
+@lowers("OptionalHasElement")
+def optional_has_element(value: Any = None) -> Array:
+    return np.array(value is not None)
+
+
+@lowers("OptionalGetElement", hints=["value"])
+def optional_get_element(value: Any) -> Any:
+    if value is None:
+        raise ValueError("the optional is empty")
+    return value
