@@ -2,7 +2,8 @@
 
 import math
 
-from .edit import constant_of
+import numpy as np
+
 from .ir import Node, Tensor
 
 # Each element of an output comes from the same element of each broadcast input.
@@ -35,12 +36,18 @@ def sizes(tensor: Tensor) -> tuple[int, ...]:
     return tensor.dims  # type: ignore[return-value]
 
 
+def literal(tensor: Tensor) -> np.ndarray | None:
+    """The value of a Constant node. An initializer has none here, since it can be swapped."""
+    producer = tensor.producer
+    return producer.attrs["value"].values if producer is not None and producer.kind == "Constant" else None
+
+
 def integers(node: Node, position: int) -> list[int] | None:
     """The values of a constant input. An omitted one has none; None means that it is not constant."""
     if position >= len(node.inputs) or not node.inputs[position].name:
         return []
-    value = constant_of(node.inputs[position])
-    return None if value is None else value.values.ravel().tolist()
+    values = literal(node.inputs[position])
+    return None if values is None else values.ravel().tolist()
 
 
 def mixed_axes(node: Node) -> tuple[int, ...] | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..graph import Builder, Constant, Model, Node, Tensor, infer_types, normalize, prune, rewrite
+from ..graph.aliases import is_alias
 from ..graph.schemas import is_random, signature
 from .base import Pass
 from .folding import ShapeFolder
@@ -35,7 +36,7 @@ class _Merger:
         self._outputs = {tensor for graph in model.graph.walk() for tensor in graph.outputs}
 
     def merge(self, b: Builder, node: Node) -> list[Tensor] | None:
-        if not self._is_pure(node) or not self._outputs.isdisjoint(node.outputs):
+        if is_alias(node) or not self._is_pure(node) or not self._outputs.isdisjoint(node.outputs):
             return None
         if node.kind == "Identity":
             return node.inputs

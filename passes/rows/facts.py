@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...graph import Model, Node, Tensor
-from ...graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES, is_static, sizes
+from ...graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES, is_static, literal, sizes
 from . import masks
 from .formulas import Formulas, Value
 
@@ -42,8 +42,8 @@ class Facts:
 
     def exact(self, tensor: Tensor) -> Value:
         """The value of a known tensor."""
-        producer = tensor.producer
-        return producer.attrs["value"].values if producer and producer.kind == "Constant" else self._do.ask(tensor)
+        values = literal(tensor)
+        return self._do.ask(tensor) if values is None else values
 
     def value(self, tensor: Tensor) -> Value:
         """The value of a known tensor, in the compact form of a mask."""
@@ -135,10 +135,8 @@ def permutation(transpose: Node) -> tuple[int, ...]:
 
 
 def _is_mild_scale(tensor: Tensor) -> bool:
-    producer = tensor.producer
-    if producer is None or producer.kind != "Constant" or producer.attrs["value"].weight.size != 1:
-        return False
-    return bool(1e-3 <= producer.attrs["value"].values.item() <= 1e3)
+    values = literal(tensor)
+    return values is not None and values.size == 1 and 1e-3 <= values.item() <= 1e3
 
 
 def _is_zero(values: np.ndarray) -> np.ndarray:
