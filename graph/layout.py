@@ -1,8 +1,17 @@
 """Where weights go when they are stored outside the model's file."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from .equality import DistinctWeights
+from .errors import OptionError
 from .weights import SparseWeight, Weight
+
+if TYPE_CHECKING:
+    from .ir import Model
 
 _PAGE = 4096
 _LARGE_PAGE = 65536
@@ -11,16 +20,67 @@ _LARGE_TENSOR = 1 << 20
 
 @dataclass(frozen=True)
 class Layout:
-    """Tensors of at least `threshold` bytes go to the data file."""
+    """Tensors of at least `threshold` bytes go to data files of at most `shard_size`. A tensor is never split."""
 
     threshold: int = 1024
+    shard_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.threshold, int) or self.threshold < 0:
+            raise OptionError(f"threshold must be a number of bytes, 0 or more; found {self.threshold!r}")
+        if self.shard_size is not None and (not isinstance(self.shard_size, int) or self.shard_size < 1):
+            raise OptionError(f"shard_size must be a number of bytes, 1 or more; found {self.shard_size!r}")
 
     def is_external(self, weight: Weight) -> bool:
-        has_raw_form = weight.dtype != object and not isinstance(weight, SparseWeight)
+        has_raw_form = weight.has_values and weight.dtype != object and not isinstance(weight, SparseWeight)
         return has_raw_form and weight.nbytes >= max(self.threshold, 1)
 
 
-def aligned(offset: int, weight: Weight) -> int:
-    """The first offset from `offset` on at which `weight` can be mapped."""
-    alignment = _LARGE_PAGE if weight.nbytes >= _LARGE_TENSOR else _PAGE
-    return -(-offset // alignment) * alignment
+class Place(NamedTuple):
+    shard: int
+    offset: int
+
+
+class Plan:
+    """The place of each external weight of some models. It follows from their order and their bytes alone.
+
+    Attributes:
+        places: By handle. Equal weights have one place.
+        shards: For each data file, its weights by offset.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.places: dict[Weight, Place] = {}
+        self.shards: list[dict[int, Weight]] = []
+        self._distinct = DistinctWeights()
+        self._end = 0
+
+    def add(self, model: Model) -> list[Weight]:
+        """Places the weights of `model`, and returns those that took new room."""
+        new = []
+        for weight in filter(self.layout.is_external, movable_weights(model)):
+            first = self._distinct.add(weight)
+            if first not in self.places:
+                self.places[first] = self._append(first)
+                new.append(first)
+            self.places[weight] = self.places[first]
+        return new
+
+    def _append(self, weight: Weight) -> Place:
+        alignment = _LARGE_PAGE if weight.nbytes >= _LARGE_TENSOR else _PAGE
+        offset = -(-self._end // alignment) * alignment
+        if not self.shards or (self.layout.shard_size and offset + weight.nbytes > self.layout.shard_size):
+            self.shards.append({})
+            offset = 0
+        self.shards[-1][offset] = weight
+        self._end = offset + weight.nbytes
+        return Place(len(self.shards) - 1, offset)
+
+
+def movable_weights(model: Model) -> Iterator[Weight]:
+    """The weights that other tools accept as external data: initializers, and the values of Constant nodes."""
+    for graph in model.graph.walk():
+        yield from (tensor.weight for tensor in graph.initializers)
+        values = (node.attrs.get("value") for node in graph.nodes if node.kind == "Constant")
+        yield from (value.weight for value in values if hasattr(value, "weight"))  # type: ignore[union-attr]

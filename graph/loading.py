@@ -1,25 +1,25 @@
 """Opens a model from wherever the user has it."""
 
-import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from . import dtypes, wire
+from . import hub, wire
 from .checks import check
 from .errors import ModelError
-from .files import DataFile
+from .files import DataFile, version
 from .ir import Model
 from .layout import Layout
+from .locating import TAKEN, Locator
 from .reader import Reader
-from .weights import FileWeight, ProtoWeight, Weight
 
 ModelSource = Model | onnx.ModelProto | bytes | str | os.PathLike[str]
 
-_HUB_SCHEME = "hf://"
-_LFS_POINTER = b"version https://git-lfs"
+_MAX_ATTEMPTS = 20
 
 
 def load(source: ModelSource, *, base_dir: str | os.PathLike[str] | None = None) -> Model:
@@ -32,38 +32,57 @@ def load(source: ModelSource, *, base_dir: str | os.PathLike[str] | None = None)
 
     Example:
         model = suture.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
+
+    Large files are mapped. Replacing or deleting them is safe; writing to them in place makes the model raise.
     """
     if isinstance(source, Model):
         return source
     origin = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "the model"
+    folders = [] if base_dir is None else [Path(base_dir)]
     try:
-        folder = None if base_dir is None else Path(base_dir)
         if isinstance(source, onnx.ModelProto):
-            return _read(copy.copy(source), _WeightLocator(folder))
+            locator = Locator(folders)
+            return _read(_without_weights(source, locator.taken), locator)
         if isinstance(source, (bytes, bytearray, memoryview)):
-            return _read(onnx.ModelProto.FromString(bytes(source)), _WeightLocator(folder))
-        if not isinstance(source, (str, os.PathLike)):
-            raise ModelError(f"expected a path, bytes or an onnx.ModelProto, found {type(source).__name__}")
-        return _load_file(_download(origin) if origin.startswith(_HUB_SCHEME) else Path(origin), folder)
+            return _parse(DataFile(bytes(source)), Locator(folders))
+        if not isinstance(source, (str, os.PathLike)) or "\0" in origin:
+            raise ModelError(f"expected a path, bytes or an onnx.ModelProto, found {source!r:.80}")
+        if origin.startswith(hub.SCHEME):
+            file = hub.HubFile(origin)
+            return _load_file(file.path, folders, None if folders else file.fetch_beside)
+        return _load_file(Path(origin), folders)
     except DecodeError as error:
         raise ModelError(f"cannot load {origin}: it is truncated or not an ONNX file ({error})") from None
     except OSError as error:
         raise ModelError(f"cannot load {origin}: {error.strerror or error}") from None
     except ModelError as error:
-        raise ModelError(f"cannot load {origin}: {error}") from None
+        raise ModelError(f"cannot load {origin}: {error}") from error.__cause__
 
 
-def _load_file(path: Path, folder: Path | None) -> Model:
-    file = DataFile(path)
-    if not file.size:
-        raise ModelError("the file is empty")
-    if file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-        raise ModelError("the file is a Git LFS pointer; fetch the model with `git lfs pull`")
-    proto = onnx.ModelProto.FromString(wire.strip_weights(file.view(0, file.size)))
-    return _read(proto, _WeightLocator(folder or path.parent, file))
+def _load_file(path: Path, folders: list[Path], fetch: Callable[[str], object] | None = None) -> Model:
+    """Starts over if a save replaces the file meanwhile, since the data might then belong to the new graph."""
+    for _ in range(_MAX_ATTEMPTS):
+        before = version(path.stat())
+        locator = Locator(folders or [path.parent, path.resolve().parent], fetch)
+        try:
+            model = _parse(locator.open(path), locator)
+        except ModelError:
+            if version(path.stat()) == before:
+                raise
+        else:
+            if not locator.data_files or version(path.stat()) == before:
+                return model
+    raise ModelError("the file keeps changing")
 
 
-def _read(proto: onnx.ModelProto, locator: "_WeightLocator") -> Model:
+def _parse(file: DataFile, locator: Locator) -> Model:
+    if not len(file.data):
+        raise ModelError("it is empty")
+    locator.own = file
+    return _read(onnx.ModelProto.FromString(wire.strip_weights(file)), locator)
+
+
+def _read(proto: onnx.ModelProto, locator: Locator) -> Model:
     model = Reader(locator.weight_of).model(proto)
     if locator.data_files:
         model.layout = Layout()
@@ -71,50 +90,21 @@ def _read(proto: onnx.ModelProto, locator: "_WeightLocator") -> Model:
     return model
 
 
-def _download(address: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    parts = address.removeprefix(_HUB_SCHEME).split("/", 2)
-    if len(parts) < 3:
-        raise ModelError("expected hf://org/repo/file.onnx")
-    return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
-
-
-class _WeightLocator:
-    def __init__(self, folder: Path | None, model_file: DataFile | None = None) -> None:
-        self._folder = folder
-        self._model_file = model_file
-        self.data_files: dict[str, DataFile] = {}
-
-    def weight_of(self, proto: onnx.TensorProto) -> Weight:
-        entries = {entry.key: entry.value for entry in proto.external_data}
-        dtype, shape = dtypes.from_onnx(proto.data_type), tuple(proto.dims)
-        needed = dtypes.stored_bytes(dtype, shape)
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            file = self._data_file(entries.get("location", ""), proto.name)
-            offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
-        elif self._model_file and wire.IN_MODEL_FILE in entries:
-            file = self._model_file
-            offset, length = map(int, entries[wire.IN_MODEL_FILE].split(","))
+def _without_weights(source: onnx.ModelProto, taken: dict[str, bytes]) -> onnx.ModelProto:
+    """A copy whose large initializers are in `taken`. Inside a message they could only be freed all together."""
+    proto = onnx.ModelProto(**_fields_but(source, "graph"))
+    if source.HasField("graph"):
+        proto.graph.CopyFrom(onnx.GraphProto(**_fields_but(source.graph, "initializer")))
+    for position, tensor in enumerate(source.graph.initializer):
+        fields = _fields_but(tensor)
+        if len(fields.get("raw_data", b"")) >= wire.MIN_BYTES and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            taken[str(position)] = fields.pop("raw_data")
+            fields["external_data"] = [onnx.StringStringEntryProto(key=TAKEN, value=str(position))]
+            proto.graph.initializer.add(**fields)
         else:
-            return ProtoWeight(proto)
-        if length != needed:
-            raise ModelError(f"tensor {proto.name!r} is {dtype}{list(shape)}: expected {needed} bytes, found {length}")
-        if not 0 <= offset <= file.size - length:
-            raise ModelError(
-                f"tensor {proto.name!r} lies at bytes {offset} to {offset + length} of {file.path}, "
-                f"which has {file.size}"
-            )
-        return FileWeight(dtype, shape, file, offset)
+            proto.graph.initializer.append(tensor)
+    return proto
 
-    def _data_file(self, location: str, tensor: str) -> DataFile:
-        if self._folder is None:
-            raise ModelError(f"tensor {tensor!r} is stored in {location!r}; pass base_dir= to say where that is")
-        if location not in self.data_files:
-            path = self._folder / location
-            if not path.resolve().is_relative_to(self._folder.resolve()):
-                raise ModelError(f"tensor {tensor!r} is stored in {location!r}, outside the model's folder")
-            if not path.is_file():
-                raise ModelError(f"tensor {tensor!r} is stored in {path}, which is missing")
-            self.data_files[location] = DataFile(path)
-        return self.data_files[location]
+
+def _fields_but(message: Any, *left_out: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name not in left_out}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
+from google.protobuf.message import Message
 from onnx import AttributeProto
 
 from . import protos
@@ -13,6 +14,13 @@ from .ir import Constant, Graph, Model, Node, Tensor, Variable
 from .weights import ProtoWeight, SparseWeight, Weight
 
 Scope = ChainMap[str, Tensor]
+
+_HOLDS_MESSAGES = {
+    AttributeProto.TENSORS,
+    AttributeProto.GRAPHS,
+    AttributeProto.SPARSE_TENSOR,
+    AttributeProto.SPARSE_TENSORS,
+}
 
 
 class Reader:
@@ -32,6 +40,8 @@ class Reader:
     def model(self, proto: onnx.ModelProto) -> Model:
         if not proto.HasField("graph"):
             raise ModelError("it holds no graph, so it is not an ONNX model")
+        for part in (*proto.functions, *proto.training_info):
+            self._embed(part)
         fields: dict[str, Any] = {field.name: value for field, value in proto.ListFields()}
         header = onnx.ModelProto(**{name: fields[name] for name in fields if name not in ("graph", "functions")})
         opsets = {protos.domain_of(entry.domain): entry.version for entry in proto.opset_import}
@@ -39,7 +49,9 @@ class Reader:
 
     def graph(self, proto: onnx.GraphProto, outer: Scope) -> Graph:
         initializers = [self._constant(tensor) for tensor in proto.initializer]
-        initializers += [Constant(sparse.values.name, SparseWeight(sparse)) for sparse in proto.sparse_initializer]
+        initializers += [
+            Constant(sparse.values.name, SparseWeight(self._embed(sparse))) for sparse in proto.sparse_initializer
+        ]
         scope = outer.new_child()
         for tensor in initializers:
             _define(scope, tensor)
@@ -85,7 +97,20 @@ class Reader:
             return self.graph(proto.g, scope)
         if proto.type == AttributeProto.TENSOR:
             return self._constant(proto.t)
-        return protos.plain_value(proto)
+        return protos.plain_value(self._embed(proto) if proto.type in _HOLDS_MESSAGES else proto)
+
+    def _embed(self, message: Any) -> Any:
+        """Reads external data into a message that the IR keeps as it is, and returns the message."""
+        if not isinstance(message, onnx.TensorProto):
+            for field, value in message.ListFields():
+                if field.message_type:
+                    for part in [value] if isinstance(value, Message) else value:
+                        self._embed(part)
+        elif message.data_location == onnx.TensorProto.EXTERNAL:
+            message.raw_data = self._constant(message).weight.tobytes()
+            message.ClearField("data_location")
+            message.ClearField("external_data")
+        return message
 
     def _constant(self, proto: onnx.TensorProto) -> Constant:
         if any(size < 0 for size in proto.dims):

@@ -1,14 +1,21 @@
-"""Finds weights inside a serialized model, so that protobuf never has to parse or copy them."""
+"""Takes weights out of a serialized model and puts them back, so that protobuf never has to parse or copy them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import onnx
 from google.protobuf.message import DecodeError
 
-# The external-data key under which a stripped tensor records "offset,length" in the model's own file.
-IN_MODEL_FILE = "suture.range"
+from .files import DataFile
+from .weights import Weight
 
-_MIN_BYTES = 4096
+# The external-data keys under which a stripped tensor records where it lies in the model's own file.
+OWN_OFFSET, OWN_LENGTH = "suture.offset", "suture.length"
+
+# Smaller fields are left to protobuf, and not searched.
+MIN_BYTES = 4096
+
+Piece = memoryview | Weight
+
 _MAX_DEPTH = 100  # protobuf's own limit
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _RAW_DATA = 9
@@ -22,32 +29,62 @@ _ROUTES = {
 }
 
 
-def strip_weights(data: memoryview) -> bytes:
-    """The serialized model with each large `raw_data` replaced by a note of where it lies in `data`."""
-    return _strip(data, 0, len(data), "model", 0)
+def strip_weights(file: DataFile) -> bytes:
+    """The serialized model with each large `raw_data` replaced by a note of where it lies in `file`."""
+
+    def note(start: int, end: int) -> list[Piece]:
+        file.release(start, start)
+        tensor = onnx.TensorProto()
+        tensor.external_data.add(key=OWN_OFFSET, value=str(start))
+        tensor.external_data.add(key=OWN_LENGTH, value=str(end - start))
+        return [memoryview(tensor.SerializeToString())]
+
+    data = file.scratch.data
+    stripped = b"".join(_replace_raw_data(data, 0, len(data), note))  # type: ignore[arg-type]
+    file.release(0, len(data))
+    return stripped
 
 
-def _strip(data: memoryview, start: int, end: int, message: str, depth: int) -> bytes:
+def insert_weights(serialized: bytes, weights: Mapping[bytes, Weight]) -> list[Piece]:
+    """The serialized model in pieces, with a weight for each `raw_data` that is a key of `weights`."""
+    data = memoryview(serialized)
+
+    def insert(start: int, end: int) -> list[Piece]:
+        return _field(_RAW_DATA, [weights.get(serialized[start:end]) or data[start:end]])
+
+    return _replace_raw_data(data, 0, len(data), insert)
+
+
+def _replace_raw_data(
+    data: memoryview,
+    start: int,
+    end: int,
+    replace: Callable[[int, int], list[Piece]],
+    message: str = "model",
+    depth: int = 0,
+) -> list[Piece]:
     if depth > _MAX_DEPTH:
         raise DecodeError("messages are nested too deeply")
-    pieces: list[bytes | memoryview] = []
+    pieces: list[Piece] = []
     copied = start
     for number, field_start, body_start, body_end in _large_fields(data, start, end):
         if message == "tensor" and number == _RAW_DATA:
-            note = onnx.StringStringEntryProto(key=IN_MODEL_FILE, value=f"{body_start},{body_end - body_start}")
-            field = onnx.TensorProto(external_data=[note]).SerializeToString()
-        elif number in _ROUTES[message]:
-            body = _strip(data, body_start, body_end, _ROUTES[message][number], depth + 1)
-            field = _varint(number << 3 | _DELIMITED) + _varint(len(body)) + body
+            field = replace(body_start, body_end)
+        elif inner := _ROUTES[message].get(number):
+            field = _field(number, _replace_raw_data(data, body_start, body_end, replace, inner, depth + 1))
         else:
             continue
-        pieces += [data[copied:field_start], field]
+        pieces += [data[copied:field_start], *field]
         copied = body_end
-    return b"".join([*pieces, data[copied:end]])
+    return [*pieces, data[copied:end]]
+
+
+def _field(number: int, body: list[Piece]) -> list[Piece]:
+    return [memoryview(_varint(number << 3 | _DELIMITED) + _varint(sum(piece.nbytes for piece in body))), *body]
 
 
 def _large_fields(data: memoryview, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """The number, start, body start and end of each length-delimited field of at least _MIN_BYTES."""
+    """The number, start, body start and end of each length-delimited field of at least MIN_BYTES."""
     while position < end:
         start = position
         tag, position = _read_varint(data, position, end)
@@ -62,7 +99,7 @@ def _large_fields(data: memoryview, position: int, end: int) -> Iterator[tuple[i
             raise DecodeError(f"byte {start} does not start a field")
         if position + length > end:
             raise DecodeError(f"the field at byte {start} needs {length} bytes, and {end - position} are left")
-        if length >= _MIN_BYTES:
+        if length >= MIN_BYTES:
             yield tag >> 3, start, position, position + length
         position += length
 

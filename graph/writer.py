@@ -76,17 +76,22 @@ class Writer:
             _copy_fields(tensor.proto, proto, ("name", "doc_string", "segment"))
         _assign(proto, name=tensor.name)
         _add_metadata(proto, tensor.metadata)
+        if tensor.proto is not None and tensor.proto.HasField("data_location"):
+            proto.data_location = onnx.TensorProto.DEFAULT
         self.store(tensor.weight, proto)
 
     def store(self, weight: Weight, proto: onnx.TensorProto) -> None:
         """Fills in the type, shape and data of `proto`."""
-        if isinstance(weight, ProtoWeight):
+        if not weight.has_values:
+            describe(weight, proto)
+            proto.data_location = onnx.TensorProto.EXTERNAL
+        elif isinstance(weight, ProtoWeight):
             _copy_fields(weight.proto, proto, _DATA_FIELDS)
         elif weight.dtype == object:
             _copy_fields(numpy_helper.from_array(weight.load()), proto, _DATA_FIELDS)
         else:
             describe(weight, proto)
-            proto.raw_data = b"".join(weight.chunks())
+            proto.raw_data = weight.tobytes()
 
     def _attribute(self, name: str, value: Any, original: AttributeProto | None, proto: AttributeProto) -> None:
         if original is not None and original.ref_attr_name:

@@ -1,61 +1,180 @@
 """A model together with its weights on a device."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from ..graph import Model
-from ..graph.errors import InputError, suggestion
-from ..passes import Pipeline
-from .compiler import Compiler
-from .devices import put
+from ..graph.aliases import is_alias
+from ..graph.files import MappedFile
+from ..graph.templates import Derivation, Template, shared_template, slots
+from ..graph.weights import ArrayWeight, FileWeight, SparseWeight, Weight
+from ..passes import Pass, Pipeline
+from .cache import Cache
+from .compiler import MAX_EXECUTABLES, Compiler
 from .execution import execute
-from .inputs import check_array
+from .store import DeviceWeights
+from .supplied import Supplied, borrow, check_names, named_values, supply
 from .tuning import Tuner
+
+_SMALL_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Tuned:
+    """What variants with one graph share."""
+
+    tuner: Tuner
+    executables: Cache[Any]
+
+
+@dataclass(frozen=True)
+class _State:
+    """All that a swap replaces, in one step.
+
+    Attributes:
+        source: The model before the passes, whose slots `weights` fill.
+        passed: The model after them.
+        kept: Keeps the result of the passes alive for further variants.
+    """
+
+    source: Template
+    weights: Sequence[Weight]
+    passed: Template
+    kept: Derivation[Template] | None
+    tuned: Derivation[_Tuned]
+    arguments: DeviceWeights
 
 
 class Binding:
     """Runs the passes on a model, and keeps its weights on the compiler's device.
 
-    Attributes:
-        model: The model after the passes.
-        weights: The arrays that its programs take as arguments, by name.
+    Models with one graph share the result of the passes, the programs and the executables, as far as the weights that
+    were read to make them agree. A swap makes the model another such variant.
     """
 
     def __init__(
         self,
         source: Model,
-        initializers: Mapping[str, Any],
+        initializers: Supplied | None,
         pipeline: Pipeline,
         compiler: Compiler,
         dump_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._source = with_initializers(source, initializers)
+        self._pipeline = pipeline
         self._compiler = compiler
-        self.model = pipeline.run(self._source, dump_dir)
-        self.tuner = Tuner(self.model, compiler.target, dump_dir=dump_dir)
-        self.weights = {tensor.name: put(tensor.values, compiler.device) for tensor in self.tuner.general.weights}
-
-    def run(self, inputs: Mapping[str, Any], key: Any) -> dict[str, Any]:
-        program, inputs = self.tuner.select(inputs)
-        return execute(self._compiler, program, self.weights, inputs, key)
+        self._dump_dir = dump_dir
+        # A user's pass may depend on anything, and a dump must see every pass run.
+        self._may_skip_passes = dump_dir is None and all(map(_is_ours, pipeline))
+        self._context = compiler.settings, None if dump_dir is None else object()
+        self._swap_lock = threading.Lock()
+        if values := named_values(initializers):
+            supply(source := source.copy(), values)
+        self._state = self._bind(*self._split(source), None)
 
     @property
-    def initializers(self) -> dict[str, jax.Array]:
-        return {
-            name: self.weights[name] if name in self.weights else put(tensor.values, self._compiler.device)
-            for name, tensor in self._source.initializers.items()
-        }
+    def model(self) -> Model:
+        """The model after the passes, without the values of its weights."""
+        return self._state.passed.model
+
+    @property
+    def tuner(self) -> Tuner:
+        return self._state.tuned.product.tuner
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The arrays that the programs take as arguments, by name."""
+        return self._state.arguments.arrays
+
+    @property
+    def initializers(self) -> dict[str, Any]:
+        state = self._state
+        weight_of = dict(zip(state.source.slots, state.weights))
+        named = {name: weight_of[tensor] for name, tensor in state.source.model.initializers.items()}
+        return DeviceWeights(named, self._compiler.device, state.arguments).arrays
+
+    def run(self, inputs: Mapping[str, Any], key: Any) -> dict[str, Any]:
+        state = self._state
+        program, inputs = state.tuned.product.tuner.select(inputs)
+        with state.arguments.in_use() as weights:
+            return execute(self._compiler, program, weights, inputs, key)
+
+    def update(self, initializers: Supplied) -> None:
+        """Swaps weights: all that are named or, on an error, none."""
+        values = named_values(initializers)
+        with self._swap_lock:
+            state = self._state
+            source, model = state.source, state.source.model
+            aliases = [node.outputs[0].name for node in model.graph.nodes if is_alias(node)]
+            check_names(values, {*model.initializers, *aliases}, model.required_inputs)
+            if aliases:
+                supply(model := source.filled(state.weights), values)
+                source, weights = self._split(model)
+            else:
+                own = {tensor for graph in model.graph.walk() for tensor in graph.initializers}
+                weights = [
+                    borrow(tensor, values[tensor.name]) if tensor.name in values and tensor in own else weight
+                    for tensor, weight in zip(source.slots, state.weights)
+                ]
+            self._state = self._bind(source, weights, state)
+
+    def _split(self, model: Model) -> tuple[Template, list[Weight]]:
+        template = shared_template(model) if self._may_skip_passes else Template(model)
+        return template, _weights_of(model)
+
+    def _bind(self, source: Template, weights: Sequence[Weight], earlier: _State | None) -> _State:
+        kept = None
+        if self._may_skip_passes:
+            kept, results = source.derive(repr(self._pipeline.passes), weights, self._run_passes, _SMALL_BYTES)
+            passed = kept.product
+        else:
+            passed, results = self._run_passes(source.filled(weights), None if earlier else self._dump_dir)
+        if self._dump_dir is not None:  # the dumps of tuned programs read weights later
+            results = [_detached(weight) for weight in results]
+        tuned, results = passed.derive(self._context, results, self._tune, seal=self._dump_dir is None)
+        given = dict(zip((tensor.name for tensor in tuned.product.tuner.general.weights), results))
+        arguments = DeviceWeights(given, self._compiler.device, earlier and earlier.arguments)
+        placed = dict(zip(given.values(), arguments.handles.values()))
+        self._compiler.executables = tuned.product.executables
+        held = [placed.get(weight) or _detached(weight) for weight in weights]
+        return _State(source, held, passed, kept, tuned, arguments)
+
+    def _run_passes(self, model: Model, dump_dir: Any = None) -> tuple[Template, list[Weight]]:
+        result = self._pipeline.run(model, dump_dir)
+        return shared_template(result), _weights_of(result)
+
+    def _tune(self, model: Model) -> tuple[_Tuned, list[Weight]]:
+        tuner = Tuner(model, self._compiler.target, dump_dir=self._dump_dir)
+        for tensor in set(slots(tuner.general.model)) - set(tuner.general.weights):
+            tensor.weight.load()  # what is not an argument is read while tracing
+        return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.general.weights]
 
 
-def with_initializers(model: Model, values: Mapping[str, Any]) -> Model:
-    """A copy of `model` whose named initializers hold copies of `values`."""
-    model = model.copy()
-    initializers = model.initializers
-    for name, value in values.items():
-        if name not in initializers:
-            raise InputError(f"the model has no initializer {name!r}.{suggestion(name, initializers)}")
-        initializers[name].values = check_array(initializers[name], value, "initializer")
-    return model
+def _weights_of(model: Model) -> list[Weight]:
+    return [tensor.weight for tensor in slots(model)]
+
+
+def _is_ours(step: Pass) -> bool:
+    """Whether this is one of Suture's passes, with options that its `repr` spells out."""
+    if not dataclasses.is_dataclass(step) or not type(step).__module__.startswith(
+        Pass.__module__.rpartition(".")[0] + "."
+    ):
+        return False
+    return all(_is_plain(getattr(step, field.name)) for field in dataclasses.fields(step))
+
+
+def _is_plain(option: Any) -> bool:
+    if isinstance(option, (list, tuple)):
+        return all(map(_is_plain, option))
+    return option is None or isinstance(option, (str, int, float))
+
+
+def _detached(weight: Weight) -> Weight:
+    """A handle that depends neither on the caller's arrays nor on the loaded model's memory."""
+    is_mapped = isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile)
+    if isinstance(weight, ArrayWeight | SparseWeight) or (is_mapped and weight.nbytes > _SMALL_BYTES):
+        return weight
+    return ArrayWeight(weight.load_aligned())

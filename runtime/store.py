@@ -1,0 +1,187 @@
+"""The weights on devices, shared by everything in the process: equal weights are one buffer."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..graph.dtypes import is_packed
+from ..graph.equality import find_equal, fingerprint
+from ..graph.errors import ModelError
+from ..graph.files import MappedFile
+from ..graph.weights import ArrayWeight, FileWeight, Weight
+from .devices import Device, put
+
+
+class _DeviceWeight(Weight):
+    """Values that only a device holds."""
+
+    def __init__(self, array: jax.Array) -> None:
+        super().__init__(array.dtype, array.shape)
+        self._array = array
+
+    def load(self) -> np.ndarray:
+        with jax.enable_x64(True):  # through a copy, since an array keeps for good what was fetched from it
+            return np.asarray(jax.device_put(self._array, self._array.sharding, may_alias=False))
+
+
+class _Buffer:
+    """An array on a device. It lives as long as one of its users.
+
+    Attributes:
+        weight: A handle on the same values that costs no further memory.
+        file: The file whose pages the array is, if it is used in place.
+    """
+
+    def __init__(self, weight: Weight, device: Device, family: "_Family | None") -> None:
+        self._family = family
+        self.file: MappedFile | None = None
+        self.array: Any
+        if weight.dtype == object:  # strings stay on the host
+            self.array = weight.load_aligned()
+            self.weight: Weight = ArrayWeight(self.array)
+        elif device.platform != "cpu" or is_packed(weight.dtype):
+            self.array = jax.block_until_ready(put(weight.load_aligned(), device))
+            self.weight = _DeviceWeight(self.array)
+        elif isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile) and weight.can_be_used_in_place:
+            self.array, self.weight, self.file = put(weight.load(), device), weight, weight.file
+        else:
+            self.array = put(weight.load_aligned(), device)
+            self.weight = ArrayWeight(np.asarray(self.array))
+
+    @property
+    def is_intact(self) -> bool:
+        is_deleted = isinstance(self.array, jax.Array) and self.array.is_deleted()
+        return not is_deleted and not (self.file and self.file.has_changed)
+
+
+class _Family:
+    """The buffers with one fingerprint. Threads wait for each other only within a family."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.buffers: weakref.WeakSet[_Buffer] = weakref.WeakSet()
+
+
+_lock = threading.Lock()
+_families: weakref.WeakValueDictionary[Hashable, _Family] = weakref.WeakValueDictionary()
+_users: "weakref.WeakSet[DeviceWeights]" = weakref.WeakSet()
+
+
+def _buffer_for(weight: Weight, device: Device) -> _Buffer:
+    key = device, fingerprint(weight)
+    with _lock:
+        family = _families.setdefault(key, _Family())
+    with family.lock:
+        buffers = {buffer.weight: buffer for buffer in family.buffers if buffer.is_intact}
+        if (equal := find_equal(weight, list(buffers))) is not None:
+            return buffers[equal]
+        family.buffers.add(buffer := _Buffer(weight, device, family))
+        return buffer
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A buffer, and the user's own mapped weight, to fall back on when the buffer is another file's pages."""
+
+    buffer: _Buffer
+    own: FileWeight | None
+
+    @property
+    def weight(self) -> Weight:
+        return self.own or self.buffer.weight
+
+
+class DeviceWeights:
+    """Named weights on a device, each shared with whoever else holds an equal one. Never donate their arrays.
+
+    Args:
+        earlier: Saves the search for those `weights` that are handles from its `handles`.
+    """
+
+    def __init__(self, weights: Mapping[str, Weight], device: Device, earlier: "DeviceWeights | None" = None) -> None:
+        self._device = device
+        uses = {use.weight: use for use in earlier._uses.values()} if earlier else {}
+        for weight in weights.values():
+            if weight not in uses:
+                uses[weight] = self._use(weight)
+        self._hold({name: uses[weight] for name, weight in weights.items()})
+        with _lock:
+            _users.add(self)
+
+    @property
+    def handles(self) -> dict[str, Weight]:
+        """Handles to keep in place of those that were given, which may hold a second copy."""
+        return {name: use.weight for name, use in self._uses.items()}
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        return dict(self._intact()[0])
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[dict[str, Any]]:
+        """The arrays. If a file that they map is overwritten before the block ends, it raises."""
+        arrays, files = self._intact()
+        yield arrays
+        for file in files:
+            file.check()
+
+    def _intact(self) -> tuple[dict[str, Any], set[MappedFile]]:
+        for file in self._held[1]:
+            if file.has_changed:
+                self._hold({name: self._recovered(name, use) for name, use in self._uses.items()})
+                break
+        return self._held
+
+    def _recovered(self, name: str, use: _Use) -> _Use:
+        if use.buffer.file is None or not use.buffer.file.has_changed:
+            return use
+        if use.own is None:
+            raise ModelError(
+                f"{name!r} shares its memory with {use.buffer.file.path}, which was overwritten in place; "
+                "load the model again"
+            )
+        return self._use(use.own)
+
+    def _use(self, weight: Weight) -> _Use:
+        is_mapped = isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile)
+        buffer = _buffer_for(weight, self._device)
+        return _Use(buffer, weight if is_mapped and buffer.file else None)  # type: ignore[arg-type]
+
+    def _hold(self, uses: dict[str, _Use]) -> None:
+        self._uses = uses
+        files = {use.buffer.file for use in uses.values() if use.buffer.file}
+        self._held = {name: use.buffer.array for name, use in uses.items()}, files
+
+
+@dataclass(frozen=True)
+class WeightMemory:
+    """What the weights of all live sessions, and the frozen ones of trainers, take.
+
+    Attributes:
+        held_bytes: The size of the distinct buffers.
+        saved_bytes: How much more it would be with no sharing.
+        mapped_bytes: The part of `held_bytes` that is files used in place, which the system may page out.
+        buffers: How many distinct buffers there are.
+    """
+
+    held_bytes: int
+    saved_bytes: int
+    mapped_bytes: int
+    buffers: int
+
+
+def weight_memory() -> WeightMemory:
+    """How many bytes of weights this process holds, and how many sharing saves."""
+    with _lock:
+        users = list(_users)
+    used = [use.buffer for user in users for use in user._uses.values()]
+    distinct = set(used)
+    held = sum(buffer.array.nbytes for buffer in distinct)
+    mapped = sum(buffer.array.nbytes for buffer in distinct if buffer.file)
+    return WeightMemory(held, sum(buffer.array.nbytes for buffer in used) - held, mapped, len(distinct))
