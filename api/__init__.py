@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .runtime.functional import to_jax
     from .runtime.session import Session
     from .runtime.session import Session as compile
+    from .runtime.store import weight_memory
     from .runtime.trainer import Trainer
 
 __all__ = [
@@ -28,10 +29,12 @@ __all__ = [
     "passes",
     "save",
     "to_jax",
+    "weight_memory",
 ]
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "weight_memory": "runtime.store:weight_memory",
     "gradient": "extending:gradient",
     "lowers": "extending:lowers",
     "backend": "backend:",
