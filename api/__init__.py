@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .graph import Model
     from .graph.errors import SutureError
     from .graph.loading import load
-    from .graph.saving import save
+    from .graph.saving import save, save_together
     from .runtime.functional import to_jax
     from .runtime.session import Session
     from .runtime.session import Session as compile
@@ -28,12 +28,14 @@ __all__ = [
     "lowers",
     "passes",
     "save",
+    "save_together",
     "to_jax",
     "weight_memory",
 ]
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "save_together": "graph.saving:save_together",
     "weight_memory": "runtime.store:weight_memory",
     "gradient": "extending:gradient",
     "lowers": "extending:lowers",
