@@ -46,6 +46,7 @@ changed(7, "GRU", "LSTM", "RNN")(_dropped("output_sequence"))
 changed(10, "Slice")(_became_inputs("starts", "ends", "axes"))
 changed(13, "ReduceSum", "Squeeze", "Unsqueeze")(_became_inputs("axes"))
 changed(13, "Split")(_became_inputs("split"))
+changed(21, "MeanVarianceNormalization")(_had_defaults(axes=[0, 2, 3]))  # the full checker misses this default
 changed(16, "RoiAlign")(_had_defaults(coordinate_transformation_mode="output_half_pixel"))
 changed(18, *(f"Reduce{name}" for name in _REDUCTIONS))(_became_inputs("axes"))
 changed(20, "DFT")(_had_defaults(axis=1))
@@ -88,7 +89,7 @@ def _pad(b: Builder, node: Node) -> None:
 @changed(18, "Split")
 def _split(b: Builder, node: Node) -> None:
     if not any(node.operands[1:]):
-        del node.inputs[1:]
+        set_operands(node, 1, [])
         node.attrs["num_outputs"] = len(node.outputs)
 
 

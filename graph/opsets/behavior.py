@@ -59,15 +59,15 @@ def _batch_normalization(b: Builder, node: Node, operands: list[Tensor]) -> list
 
 @changed(10, "Dropout")
 def _mask_of_floats(b: Builder, node: Node) -> Replacement:
-    if len(node.outputs) == 1:
-        return None
-    y, mask = b.node("Dropout", [node.inputs[0], np.float32(node.attrs.get("ratio", 0.5))], 2)
-    return [y, b.CastLike(mask, y)]
+    y, *masks = _mask_of_dropped(b, node)
+    return [y, *(b.CastLike(mask, y) for mask in masks)]
 
 
 @changed(12, "Dropout")
-def _ratio(b: Builder, node: Node) -> None:
-    set_operands(node, 1, [b.constant(node.attrs.pop("ratio", 0.5), np.float32)])
+def _mask_of_dropped(b: Builder, node: Node) -> list[Tensor]:
+    """The old definitions leave the mask open. onnxruntime's is all false, where today's is all true."""
+    y, *masks = b.node("Dropout", [node.inputs[0], np.float32(node.attrs.get("ratio", 0.5))], len(node.outputs))
+    return [y, *map(b.Not, masks)]
 
 
 @changed(11, "Resize")

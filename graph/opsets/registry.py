@@ -59,7 +59,7 @@ def has_upgrade(op: str, version: int = 1) -> bool:
 
 def set_operands(node: Node, first: int, operands: Sequence[Tensor | None]) -> None:
     """Replaces the inputs from position `first` on."""
-    del node.inputs[first:]
+    node.inputs = list(node.inputs)[:first]
     for position, tensor in enumerate(operands, first):
         if tensor is not None:
             node.inputs.extend([Variable("") for _ in range(position - len(node.inputs))] + [tensor])

@@ -10,7 +10,6 @@ from ...graph import dtypes
 from ..context import Array
 from ..registry import lowers
 from .indexing import gather
-from .numerics import widened
 
 
 def split_heads(x: Array, heads: int | None) -> Array:
@@ -99,7 +98,7 @@ def attention(
         scores = _masked(scores, keys < key_counts.reshape(-1, 1, 1, 1))
 
     precise = scores if softmax_precision is None else scores.astype(dtypes.from_onnx(softmax_precision))
-    weights = _probabilities(widened(precise)).astype(q.dtype)
+    weights = _probabilities(precise).astype(q.dtype)
     y = _grouped_product("bhqk,bhkd->bhqd", weights, v).astype(q.dtype)
     return merge_heads(y) if query.ndim == 3 else y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...graph import dtypes
 from ..context import Array
 from ..registry import lowers
-from .numerics import as_float, chosen, widened
+from .numerics import as_float, chosen
 
 # The significand, in [0.5, 1), above which each mode of rounding to a power of two goes up.
 _ROUNDS_UP_ABOVE = {"up": 0.5, "nearest": np.nextafter(0.75, 0), "down": 1.0}
@@ -35,8 +35,9 @@ def convert(xp: Any, x: Array, dtype: np.dtype, saturate: int = 1, round_mode: s
     if dtype.name.startswith("float8") and saturate:
         limit = float(jnp.finfo(dtype).max)
         x = xp.clip(as_float(x), -limit, limit)
-    elif dtypes.is_packed(dtype) and jnp.issubdtype(dtype, jnp.integer):
-        x = widened(x).astype(np.int32)  # so that it wraps around, as integers do
+    elif dtypes.is_packed(dtype) and jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(x.dtype, jnp.floating):
+        # ONNX leaves a float that is out of range undefined. NumPy's small integers make it zero.
+        x = xp.where((x > jnp.iinfo(dtype).min - 1) & (x < jnp.iinfo(dtype).max + 1), x, 0).astype(np.int8)
     return x.astype(dtype)
 
 

@@ -28,7 +28,7 @@ def find(keys: np.ndarray, values: Array) -> Array:
         return jnp.full(values.shape, -1, np.int64)
     order = np.argsort(keys, kind="stable")
     ordered = jnp.asarray(keys[order])
-    place = jnp.searchsorted(ordered, values, side="right") - 1
+    place = jnp.searchsorted(ordered, values, side="right", method="compare_all" if len(keys) < 32 else "scan") - 1
     is_found = (ordered[place] == values) | (jnp.isnan(ordered[place]) & jnp.isnan(values))
     return jnp.where(is_found, jnp.asarray(order)[place], -1)
 

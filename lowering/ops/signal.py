@@ -22,10 +22,14 @@ def _as_parts(numbers: Array) -> Array:
 
 
 def _forward(numbers: Array, length: int, axis: int, onesided: int) -> Array:
-    if onesided and not jnp.iscomplexobj(numbers):
-        return jnp.fft.rfft(numbers, length, axis)
-    spectrum = jnp.fft.fft(numbers, length, axis)
-    return jax.lax.slice_in_dim(spectrum, 0, length // 2 + 1, axis=axis) if onesided else spectrum
+    if jnp.iscomplexobj(numbers):
+        spectrum = jnp.fft.fft(numbers, length, axis)
+        return jax.lax.slice_in_dim(spectrum, 0, length // 2 + 1, axis=axis) if onesided else spectrum
+    half = jnp.fft.rfft(numbers, length, axis)
+    if onesided:
+        return half
+    mirrored = jnp.flip(jax.lax.slice_in_dim(half, 1, (length + 1) // 2, axis=axis), axis)
+    return jnp.concatenate([half, mirrored.conj()], axis)
 
 
 @lowers("DFT", known=["length", "axis"])
