@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .runtime.session import Session
     from .runtime.session import Session as compile
     from .runtime.store import weight_memory
+    from .runtime.targets import compile_for
     from .runtime.trainer import Trainer
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Trainer",
     "backend",
     "compile",
+    "compile_for",
     "gradient",
     "load",
     "lowers",
@@ -35,6 +37,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "compile_for": "runtime.targets:compile_for",
     "save_together": "graph.saving:save_together",
     "weight_memory": "runtime.store:weight_memory",
     "gradient": "extending:gradient",
