@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +47,19 @@ ARCHITECTURES = {
         lambda: hf.RobertaConfig(vocab_size=50265, max_position_embeddings=514, type_vocab_size=1),
     ),
     "distilgpt2": Architecture("distilbert/distilgpt2", hf.GPT2LMHeadModel, lambda: hf.GPT2Config(n_layer=6)),
+    "smollm2": Architecture(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        hf.LlamaForCausalLM,
+        lambda: hf.LlamaConfig(
+            vocab_size=49152,
+            hidden_size=576,
+            intermediate_size=1536,
+            num_hidden_layers=30,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            tie_word_embeddings=True,
+        ),
+    ),
     "resnet50": Architecture(
         "microsoft/resnet-50",
         hf.ResNetForImageClassification,
@@ -82,7 +95,40 @@ def build(name: str, *, pretrained: bool) -> Logits:
             # The TorchScript exporter merges equal tensors, which would tie all freshly initialised biases.
             if parameter.min() == parameter.max():
                 parameter.add_(torch.randn_like(parameter), alpha=0.01)
+        if architecture.reads_images and not pretrained:  # or each residual block would double the variance
+            for layer in model.modules():
+                if isinstance(layer, torch.nn.BatchNorm2d):
+                    layer.running_var.fill_(2)
     return Logits(model, architecture.input_names).eval()
+
+
+def fold_batch_norms(module: Logits) -> Logits:
+    """Folds each batch norm into its convolution, as the exporters do, so that both sides train the same weights."""
+    for layer in list(module.modules()):
+        if isinstance(getattr(layer, "normalization", None), torch.nn.BatchNorm2d):
+            layer.convolution = torch.nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
+            layer.normalization = torch.nn.Identity()
+    return module
+
+
+class _Adapted(torch.nn.Module):
+    def __init__(self, base: torch.nn.Linear, down: np.ndarray) -> None:
+        super().__init__()
+        self.base = base
+        self.down = torch.nn.Parameter(torch.tensor(down))
+        self.up = torch.nn.Parameter(torch.zeros(base.out_features, len(down)))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base(x) + x @ self.down.T @ self.up.T
+
+
+def add_adapters(module: Logits, first_values: Mapping[str, np.ndarray]) -> None:
+    """Freezes `module`, and adds LoRA to each layer that has a `<layer>.lora_A.weight` in `first_values`."""
+    module.requires_grad_(False)
+    layers = dict(module.named_modules())
+    for name, down in first_values.items():
+        (path,) = (path for path in layers if f".{path}.lora_A.weight".endswith(f".{name}"))
+        module.set_submodule(path, _Adapted(layers[path], down))
 
 
 def export(name: str, exporter: str, *, pretrained: bool) -> Path:

@@ -17,7 +17,7 @@ from ..lowering import Program, Target
 from ..lowering.context import Trace, tracing
 from ..lowering.interpreter import Interpreter
 from ..lowering.specialize import specialize
-from ..passes import Pass, Pipeline
+from ..passes import FuseAttention, Pass, Pipeline
 from ..passes.rows import EliminateDeadRows, Plan, RowPlanner
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES
@@ -38,7 +38,7 @@ class Tuning:
 
 TUNINGS = {
     "cpu": Tuning(5e8),
-    "gpu": Tuning(5e10),
+    "gpu": Tuning(5e10, [FuseAttention()]),
 }
 _HEAVY_OPS = {"Conv", "Gemm", "MatMul"}
 
@@ -78,7 +78,7 @@ class Tuner:
         self._is_tunable = (
             any(node.kind in _HEAVY_OPS for node in graph.nodes)
             and all(tensor.dtype is not None and tensor.dtype != object for tensor in graph.inputs)
-            and not self._forward.known_inputs
+            and self._forward.known_inputs.isdisjoint(tensor.name for tensor in self._forward.model.required_inputs)
         )
         self._input_count = len(self._forward.model.required_inputs)
 

@@ -1,0 +1,36 @@
+"""What the main benchmark does before it times anything. The imports are local, so the parent process stays small."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+
+from .workloads import LORA_RANK, LORA_TARGETS
+
+
+def hardware() -> tuple[str, set[str]]:
+    """The device, and the peers that cannot run on it here."""
+    import jax
+
+    device = jax.default_backend()
+    if importlib.util.find_spec("onnxruntime"):
+        import onnxruntime
+
+        if device == "cpu" or "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            return device, set()
+    return device, {"onnxruntime"}
+
+
+def model_file(name: str, scratch: Path) -> Path:
+    """The export to run. SmolLM2 gets its adapters, and their first values lie beside it for PyTorch."""
+    import suture
+
+    from .models import export
+
+    path = export(name, "torchscript", pretrained=False)
+    if name != "smollm2":
+        return path
+    adapted = suture.passes.Pipeline([suture.passes.LoRA(LORA_TARGETS, LORA_RANK)]).run(path)
+    suture.save(adapted, path := scratch / "adapted.onnx")
+    np.savez(path.with_suffix(".npz"), **{k: v.values for k, v in adapted.initializers.items() if ".lora_A" in k})
+    return path
