@@ -1,15 +1,19 @@
 """Adds reverse-mode gradients to a model, as ONNX nodes."""
 
+import fnmatch
+import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..graph import Builder, Model, Tensor, Variable, dtypes, infer_types, normalize, prune
-from ..graph.errors import GradientError, suggestion
-from ..graph.functions import inline_functions
+from ..graph import Builder, Model, Tensor, Variable, dtypes, prune
+from ..graph.errors import GradientError, abridged, suggestion
 from ..graph.parameters import select
 from .base import Pass
-from .gradients import Backward
-from .gradients.registry import RULES
+from .gradients.activity import Path, active_path, dependencies, open_bodies, prepare
+from .gradients.backward import ORIGIN, Backward
+from .gradients.onnx_node import expand_gradient_nodes
+from .gradients.values import zeros_like
 
 
 @dataclass
@@ -17,77 +21,142 @@ class Gradient(Pass):
     """Adds the output `<name>_grad` for each tensor in `wrt`. The forward outputs stay.
 
     Args:
-        of: The tensor to differentiate; by default the model's only output. Unless it is a scalar, the input
-            `<of>_grad` is added for its cotangent.
+        of: The tensors whose sum is differentiated; by default the model's only output. For each that is not a scalar,
+            the input `<of>_grad` is added for its cotangent.
         wrt: Inputs and initializers, by exact name or glob. "*" is every parameter.
+        stop: Tensors or nodes, by exact name or glob, that no gradient passes through.
+        suffix: Ends the new names. One that an earlier Gradient took gets a number: `x_grad2`.
 
     Example:
         Gradient(of="logits", wrt=["classifier.*", "pixel_values"])
+
+    A tensor in `wrt` that `of` does not vary with gets zeros, and one warning names all of them.
     """
 
     of: str | Sequence[str] | None = None
     wrt: str | Sequence[str] = "*"
+    stop: str | Sequence[str] = ()
+    suffix: str = "_grad"
 
     not_after = {  # noqa: RUF012
         "share-initializers": "two parameters that start equal would be merged and get one gradient",
         "assign-streams": "the backward nodes would have no stream",
+        "recompute": "it rewrites the backward nodes, so they must be there first",
     }
 
     def apply(self, model: Model) -> None:
-        inline_functions(model, keep=lambda kernel: kernel in RULES)
-        normalize(model)
-        infer_types(model)
-        targets, sources = self._targets(model), select(model, self.wrt, inputs=True)
-        for tensor in (*targets, *sources):
-            if not dtypes.is_float(tensor.dtype):
-                raise GradientError(f"{tensor.name!r} is {tensor.dtype or 'of unknown type'}, which has no gradient")
+        sources = self._prepare(model)
+        stopped = {tensor.name for tensor in self._stops(model)}  # by name: opening a body replaces tensors
+
+        def stops() -> set[Tensor]:
+            return {tensor for tensor in model.graph.defined() if tensor.name in stopped}
+
+        def find_path() -> Path:
+            return active_path(model.graph.nodes, sources, self._targets(model), stops())
+
+        open_bodies(model, find_path)
         b = Builder(model)
-        seeds = {target: _seed(b, target) for target in targets}
-        gradients = Backward(b).run(model.graph.nodes, seeds, sources)
-        for source in sources:
-            gradient = gradients.get(source) or b.Expand(b.like(0, source), b.shape(source))
-            output = _gradient_variable(b, source)
-            b.Identity(gradient)
+        names = _Interface(b, self.suffix)
+        seeds = {target: _seed(b, target, names) for target in self._targets(model)}
+        outputs = [names.variable_for(source) for source in sources]
+        gradients = Backward(b).run(model.graph.nodes, seeds, sources, stops())
+        for source, output in zip(sources, outputs):
+            producer = gradients[source].producer if source in gradients else None
+            b.metadata = dict(producer.metadata) if producer else {ORIGIN: source.name}
+            b.Identity(gradients.get(source) or zeros_like(b, source))
             b.nodes[-1].outputs = [output]
-            model.graph.outputs.append(output)
+        model.graph.outputs += outputs
         model.graph.nodes += b.nodes
         prune(model)
+        if unreached := [repr(source.name) for source in sources if source not in gradients]:
+            of = abridged(repr(target.name) for target in seeds)
+            warnings.warn(f"{of} does not vary with {abridged(unreached)}, whose gradient is zero", stacklevel=2)
+
+    def unreached(self, model: Model) -> list[str]:
+        """The names in `wrt` whose gradient is zero whatever the inputs. `model` is untouched."""
+        model = model.copy()
+        sources, targets = self._prepare(model), self._targets(model)
+        reached = set(targets)
+        for node, positions in active_path(model.graph.nodes, sources, targets, self._stops(model)).items():
+            reads = dependencies(node)
+            reached.update(reads[position] for position in positions)
+        return [source.name for source in sources if source not in reached]
+
+    def _prepare(self, model: Model) -> list[Tensor]:
+        sources = select(model, self.wrt, inputs=True)  # first, while nodes have the names that the user sees
+        expand_gradient_nodes(model)
+        prepare(model)
+        wrong = [tensor for tensor in (*self._targets(model), *sources) if not dtypes.is_float(tensor.dtype)]
+        if wrong:
+            found = abridged(f"{tensor.name!r} is {tensor.dtype or 'of unknown type'}" for tensor in wrong)
+            raise GradientError(f"{found}, which has no gradient")
+        return sources
 
     def _targets(self, model: Model) -> list[Tensor]:
         outputs = model.graph.outputs
-        if self.of is None:
+        if not self.of:
             if len(outputs) != 1:
                 raise GradientError(
                     f"say which output to differentiate with of=; there are {[t.name for t in outputs]}"
                 )
             return outputs[:]
         tensors = {tensor.name: tensor for tensor in model.graph.defined()}
-        names = [self.of] if isinstance(self.of, str) else self.of
-        for name in names:
+        for name in _listed(self.of):
             if name not in tensors:
                 hint = suggestion(name, tensors) or f" Its outputs are {[tensor.name for tensor in outputs]}."
                 raise GradientError(f"the model has no tensor {name!r}.{hint}")
-        return [tensors[name] for name in dict.fromkeys(names)]
+        return [tensors[name] for name in _listed(self.of)]
+
+    def _stops(self, model: Model) -> list[Tensor]:
+        named = {node.name: list(node.outputs) for node in model.graph.nodes if node.name}
+        named |= {tensor.name: [tensor] for tensor in model.graph.defined()}
+        stops = []
+        for pattern in _listed(self.stop):
+            names = [pattern] if pattern in named else [name for name in named if fnmatch.fnmatchcase(name, pattern)]
+            if not names:
+                hint = suggestion(pattern, named)
+                raise GradientError(f"stop: no tensor or node of the main graph matches {pattern!r}.{hint}")
+            stops += [tensor for name in names for tensor in named[name]]
+        return stops
 
 
-def _seed(b: Builder, target: Tensor) -> Tensor:
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+class _Interface:
+    """Names the inputs and outputs that a Gradient adds."""
+
+    def __init__(self, b: Builder, suffix: str) -> None:
+        self._b = b
+        self._suffix = suffix
+        self._is_repeat = any(ORIGIN in node.metadata for node in b.model.graph.nodes)
+
+    def variable_for(self, tensor: Tensor) -> Variable:
+        name = tensor.name + self._suffix
+        if name in self._b.names:
+            if not self._is_repeat:
+                raise GradientError(
+                    f"the gradient of {tensor.name!r} needs the name {name!r}, which is in use; choose another suffix="
+                )
+            name = next(f"{name}{order}" for order in itertools.count(2) if f"{name}{order}" not in self._b.names)
+        shape = tensor.shape
+        if tensor.producer is not None and tensor.dims is not None:
+            # A declared size may be stale, and a session would hold the cotangent to it.
+            declared = shape or (None,) * len(tensor.dims)
+            shape = tuple(
+                proved if isinstance(proved, int) else size if isinstance(size, str) else None
+                for proved, size in zip(tensor.dims, declared)
+            )
+        variable = Variable(self._b.names.fresh(name), tensor.dtype, shape)
+        variable.dims = tensor.dims
+        return variable
+
+
+def _seed(b: Builder, target: Tensor, names: _Interface) -> Tensor:
+    b.scope, b.metadata = "grad/", {ORIGIN: target.name}
     if target.rank == 0:
         return b.like(1, target)
-    cotangent = _gradient_variable(b, target)
+    cotangent = names.variable_for(target)
     b.model.graph.inputs.append(cotangent)
     return cotangent
-
-
-def _gradient_variable(b: Builder, tensor: Tensor) -> Variable:
-    name = f"{tensor.name}_grad"
-    if name in b.names:
-        raise GradientError(f"the gradient of {tensor.name!r} needs the name {name!r}, which the model already uses")
-    shape = tensor.shape
-    if tensor.producer is not None and tensor.dims is not None:
-        # A declared size may be stale, and a session would hold the cotangent to it.
-        declared = shape or (None,) * len(tensor.dims)
-        shape = tuple(
-            proved if isinstance(proved, int) else size if isinstance(size, str) else None
-            for proved, size in zip(tensor.dims, declared)
-        )
-    return Variable(b.names.fresh(name), tensor.dtype, shape)

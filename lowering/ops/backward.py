@@ -1,4 +1,4 @@
-"""The kernels that the Gradient pass emits."""
+"""The kernels that the Gradient and Recompute passes emit."""
 
 import dataclasses
 from typing import Any
@@ -18,28 +18,50 @@ def sum_to_shape(x: Array, shape: Array) -> Array:
     return x.sum([axis for axis, size in enumerate(padded) if size != x.shape[axis]]).reshape(shape.tolist())
 
 
+@lowers("suture.After")
+def after(*operands: Array, count: int) -> tuple[Array, ...]:
+    """The first `count` operands, as values that XLA cannot have before the others exist.
+
+    An optimization barrier will not do: the CPU compiler drops it before it schedules, and then recomputes everything
+    at the start. So the copies depend on a test that always holds, which XLA does not see through.
+    """
+    probes = [x[(0,) * x.ndim].astype(jnp.float32) for x in jax.lax.optimization_barrier(operands[count:]) if x.size]
+    bits = jax.lax.bitcast_convert_type(sum(probes, jnp.float32(0)), jnp.uint32)
+    is_ready, values = jax.lax.optimization_barrier(((bits | 1) != 0, operands[:count]))
+    return tuple(jnp.where(is_ready, x, jnp.zeros_like(x)) for x in values)
+
+
 @lowers("suture.Vjp")
-def vjp(*operands: Array, node: Node, interpreter: Interpreter, **attrs: Any) -> tuple[Array, ...]:
-    """Differentiates the forward op's own rule. The operands are its inputs, then a cotangent for each output."""
-    count, wrt = attrs["forward_inputs"], attrs["wrt"]
-    domain, _, op = attrs["forward_op"].rpartition(".")
-    forward = Node(
-        op,
-        node.name,
-        {name: value for name, value in node.attrs.items() if not name.startswith("forward_") and name != "wrt"},
-        [Variable(tensor.name) for tensor in node.inputs[:count]],
-        [Variable(name) for name in attrs["forward_outputs"]],
-        domain,
-    )
-    cotangents = {output: value for output, value in zip(forward.outputs, operands[count:]) if value is not None}
+def vjp(*inputs: Array, node: Node, interpreter: Interpreter, **attrs: Any) -> tuple[Array, ...]:
+    """Differentiates the forward op's own rule. The inputs are its own, its captures, and each output's cotangent."""
+    forward, wrt = _forward_node(node), attrs["forward_wrt"]
+    count = attrs.get("forward_reads", len(forward.inputs))
+    reads = [*forward.inputs, *node.inputs[len(forward.inputs) : count]]
+    cotangents = {output: value for output, value in zip(forward.outputs, inputs[count:]) if value is not None}
 
     def run(*primals: Array) -> list[Array]:
-        values: dict[Any, Any] = dict(zip(forward.inputs, operands))
-        values.update((forward.inputs[position], primal) for position, primal in zip(wrt, primals))
+        values: dict[Any, Any] = dict(zip(reads, inputs))
+        values.update((reads[position], primal) for position, primal in zip(wrt, primals))
         interpreter.step(forward, values)
-        return [values[output] for output in cotangents]
+        return _arrays([values[output] for output in cotangents])
 
     trace = current()
     with tracing(dataclasses.replace(trace, checks=None if trace.checks is None else [])):  # the forward node checks
-        _, pull_back = jax.vjp(run, *(jnp.asarray(operands[position]) for position in wrt))
-        return pull_back([jnp.asarray(value) for value in cotangents.values()])
+        _, pull_back = jax.vjp(run, *_arrays([inputs[position] for position in wrt]))
+        return pull_back(_arrays(list(cotangents.values())))
+
+
+def _arrays(values: list[Any]) -> list[Any]:
+    return jax.tree.map(jnp.asarray, values)
+
+
+def _forward_node(node: Node) -> Node:
+    domain, _, op = node.attrs["forward_op"].rpartition(".")
+    attrs = {
+        name.removeprefix("forward_"): value
+        for name, value in node.attrs.items()
+        if not name.startswith("forward_") or name.startswith("forward_forward_")
+    }
+    inputs = [Variable(tensor.name) for tensor in node.inputs[: node.attrs["forward_inputs"]]]
+    outputs = [Variable(name) for name in node.attrs["forward_outputs"]]
+    return Node(node.attrs.get("forward_function", op), node.name, attrs, inputs, outputs, domain)

@@ -2,6 +2,6 @@
 
 from . import rules
 from .backward import Backward
-from .registry import gradient
+from .registry import generic_gradient, gradient, support, zero_gradient
 
-__all__ = ["Backward", "gradient", "rules"]
+__all__ = ["Backward", "generic_gradient", "gradient", "rules", "support", "zero_gradient"]

@@ -1,92 +1,99 @@
 """The reverse sweep over a list of nodes."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
-from ...graph import Builder, Node, Tensor, dtypes
-from ...graph.errors import GradientError, abridged
+from ...graph import Builder, Node, Tensor
+from .activity import active_path, dependencies
 from .broadcasting import unbroadcast
 from .registry import RULES, NotPortable, Rule
+from .values import add, cast_like, is_sequence, widened
 from .vjp import generic_vjp
 
+# The key, in a backward node's metadata, of the forward node that it came from.
 ORIGIN = "suture.gradient_of"
+
+_FINITE_SLOPE = {"Add", "Cast", "CastLike", "Expand", "Neg", "Sub", "Sum", "Where"}
 
 
 class Backward:
+    """Builds gradients. Every op on the path must have a rule, which `open_bodies` sees to."""
+
     def __init__(self, b: Builder) -> None:
         self._b = b
+        self._branches: set[Tensor] = set()
 
     def run(
-        self, nodes: Sequence[Node], seeds: Mapping[Tensor, Tensor], sources: Collection[Tensor]
+        self,
+        nodes: Sequence[Node],
+        seeds: Mapping[Tensor, Tensor],
+        sources: Collection[Tensor],
+        stops: Collection[Tensor] = (),
     ) -> dict[Tensor, Tensor]:
         """The gradient of each source that the seeded tensors depend on. Terms are summed in reverse node order."""
-        path = active_path(nodes, sources, seeds)
-        _check_rules(path)
-        terms: dict[Tensor, list[Tensor]] = defaultdict(list, {tensor: [seed] for tensor, seed in seeds.items()})
-        for node, positions in path.items():
-            self._b.scope = f"{node.name or node.op}/grad/"
-            self._b.metadata = {ORIGIN: node.name or node.outputs[0].name}
-            cotangents = [self._sum(terms[output]) if output in terms else None for output in node.outputs]
-            for position, term in zip(positions, self._pull_back(node, cotangents, positions), strict=True):
-                term.dtype = node.inputs[position].dtype
-                terms[node.inputs[position]].append(term)
-        self._b.scope, self._b.metadata = "grad/", {}
-        return {source: self._sum(terms[source]) for source in sources if source in terms}
-
-    def _sum(self, terms: list[Tensor]) -> Tensor:
-        while len(terms) > 1:
-            terms[:2] = [self._b.Add(*terms[:2])]
-        return terms[0]
+        b = self._b
+        outer = b.scope, b.metadata
+        totals = {tensor: seed for tensor, seed in seeds.items() if tensor not in stops}
+        for node, positions in active_path(nodes, sources, seeds, stops).items():
+            b.scope, b.metadata = f"{node.name or node.op}/grad/", {ORIGIN: origin_name(node)}
+            reads = dependencies(node)
+            terms = self._pull_back(node, [totals.get(output) for output in node.outputs], positions)
+            for position, term in zip(positions, terms, strict=True):
+                tensor = reads[position]
+                _copy_type(term, tensor)
+                totals[tensor] = _copy_type(add(b, totals[tensor], term, tensor), tensor) if tensor in totals else term
+        b.scope, b.metadata = outer
+        return {source: totals[source] for source in sources if source in totals}
 
     def _pull_back(self, node: Node, cotangents: list[Tensor | None], positions: list[int]) -> list[Tensor]:
-        rule = RULES[node.kind]
         try:
-            return self._apply(rule, node, cotangents, positions)
+            return self._apply(RULES[node.kind], node, cotangents, positions)
         except NotPortable:
             return generic_vjp(self._b, node, cotangents, positions)
 
     def _apply(self, rule: Rule, node: Node, cotangents: list[Tensor | None], positions: list[int]) -> list[Tensor]:
         if rule.function is None or (any(cotangents[1:]) and "cotangents" not in rule.keywords):
             raise NotPortable
-        extras = {name: value for name, value in (("node", node), ("cotangents", cotangents)) if name in rule.keywords}
-        terms = rule.function(self._b, cotangents[0], node.outputs[0], *node.operands, **node.attrs, **extras)
+        b = self._b
+        arguments: list[Any] = [cotangents[0], node.outputs[0], *node.operands]
+        if rule.wide:
+            arguments = [tensor and widened(b, tensor) for tensor in arguments]
+        extras = {"node": node, "cotangents": cotangents, "positions": positions}
+        terms = rule.function(b, *arguments, **node.attrs, **{k: v for k, v in extras.items() if k in rule.keywords})
         results = []
         for position in positions:
-            term = terms if callable(terms) else terms[position]
-            assert term is not None, f"the rule for {node.kind} must declare operand {position} in `operands`"
-            results.append(
-                unbroadcast(self._b, term(), node.inputs[position], node.outputs[0]) if rule.broadcasts else term()
-            )
+            build = terms if callable(terms) else terms[position]
+            assert build is not None, f"the rule for {node.kind} must declare operand {position} in `operands`"
+            term = build()
+            if rule.broadcasts:
+                term = self._without_unselected_nans(node, position, arguments[0], term)
+                if len(node.inputs) > 1:
+                    term = unbroadcast(b, term, node.inputs[position], node.outputs[0])
+            if rule.wide and node.inputs[position].dtype is not None:
+                term.dtype = arguments[2 + position].dtype if term.dtype is None else term.dtype
+                term = cast_like(b, term, node.inputs[position])
+            results.append(term)
         return results
 
-
-def active_path(
-    nodes: Sequence[Node], sources: Collection[Tensor], targets: Collection[Tensor]
-) -> dict[Node, list[int]]:
-    """The nodes between sources and targets, last first, each with the positions of the inputs that need a gradient."""
-    varying = set(sources)
-    candidates = {}
-    for node in nodes:
-        rule = RULES.get(node.kind)
-        reads = [*node.inputs, *(tensor for graph in node.graphs for tensor in graph.captures())]
-        positions = [k for k, tensor in enumerate(reads) if tensor in varying and (not rule or rule.differentiates(k))]
-        if positions:
-            candidates[node] = positions, reads
-            varying.update(t for t in node.outputs if t.dtype is None or dtypes.is_float(t.dtype))
-    useful = varying.intersection(targets)
-    path = {}
-    for node, (positions, reads) in reversed(candidates.items()):
-        if not useful.isdisjoint(node.outputs):
-            path[node] = positions
-            useful.update(reads[position] for position in positions)
-    return path
+    def _without_unselected_nans(self, node: Node, position: int, dy: Tensor, term: Tensor) -> Tensor:
+        """Where a Where did not select a branch, its cotangent is zero, and zero times an infinite slope is NaN."""
+        if node.kind != "Where" and node.outputs[0] not in self._branches:
+            return term
+        if node.kind != "Softmax":
+            self._branches.add(node.inputs[position])
+        if node.kind in _FINITE_SLOPE:
+            return term
+        b = self._b
+        return b.Where(b.And(b.Equal(dy, 0), b.IsNaN(term)), 0, term)
 
 
-def _check_rules(path: Collection[Node]) -> None:
-    missing = defaultdict(list)
-    for node in path:
-        if node.kind not in RULES:
-            missing[node.kind].insert(0, repr(node.name or node.outputs[0].name))
-    if missing:
-        lines = [f"  {kind}: {abridged(names, 3)}" for kind, names in sorted(missing.items())]
-        raise GradientError("\n".join(["the gradient passes through ops that have no rule:", *lines]))
+def origin_name(node: Node) -> str:
+    return node.name or next(tensor.name for tensor in node.outputs if tensor.name)
+
+
+def _copy_type(cotangent: Tensor, tensor: Tensor) -> Tensor:
+    if tensor.dtype is not None and not is_sequence(tensor):
+        cotangent.dtype = tensor.dtype
+    if tensor.dims is not None:
+        cotangent.dims = tensor.dims
+    return cotangent

@@ -3,9 +3,12 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from ...graph import Tensor
+import onnx
+
+from ...graph import Node, Tensor
+from ...graph.functions import has_standard_body
 
 # Builds the gradient of one operand. It is called only if that gradient is needed.
 Term = Callable[[], Tensor]
@@ -22,6 +25,7 @@ class Rule:
     function: Callable[..., Terms] | None
     operands: Collection[int] | None = None
     broadcasts: bool = False
+    wide: bool = False
     keywords: Collection[str] = ()
 
     def differentiates(self, position: int) -> bool:
@@ -32,7 +36,7 @@ RULES: dict[str, Rule] = {}
 
 
 def gradient(
-    *kinds: str, operands: Collection[int] | None = None, broadcasts: bool = False
+    *kinds: str, operands: Collection[int] | None = None, broadcasts: bool = False, wide: bool = False
 ) -> Callable[[Function], Function]:
     """Registers a function as the gradient of ops, named "Relu" or "com.example.MyOp".
 
@@ -43,11 +47,12 @@ def gradient(
     Args:
         operands: The inputs that have a gradient, if not all the float ones do. The rest are declared zero.
         broadcasts: The terms have the output's shape, and are to be summed down to each operand's.
+        wide: The rule gets float32 in place of float16 and bfloat16, and its terms are cast back.
     """
 
     def register(function: Function) -> Function:
         for kind in kinds:
-            RULES[kind] = Rule(function, operands, broadcasts, tuple(inspect.signature(function).parameters))
+            RULES[kind] = Rule(function, operands, broadcasts, wide, tuple(inspect.signature(function).parameters))
         return function
 
     return register
@@ -61,3 +66,12 @@ def zero_gradient(*kinds: str) -> None:
 def generic_gradient(*kinds: str, operands: Collection[int] | None = None) -> None:
     """Declares that the ops are differentiated through their lowering, which only Suture can run."""
     RULES.update(dict.fromkeys(kinds, Rule(None, operands)))
+
+
+def support(kind: str) -> Literal["portable", "generic", "zero"] | None:
+    """The kind of gradient that an op has. None if it has no rule, as is right for an op on integers or strings."""
+    if rule := RULES.get(kind):
+        return "portable" if rule.function else "zero" if rule.operands == () else "generic"
+    domain, _, op = kind.rpartition(".")
+    version = 1 if domain else onnx.defs.onnx_opset_version()
+    return "portable" if has_standard_body(Node(op, domain=domain), {domain: version}) else None
