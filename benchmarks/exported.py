@@ -31,14 +31,16 @@ def optimized_roberta() -> Path:
     """RoBERTa-base after onnxruntime's transformer optimizer."""
 
     def write(path: Path) -> None:
-        from onnxruntime.transformers.optimizer import optimize_model
-
         from .models import export
 
-        source = export("roberta", "torchscript", pretrained=True)
-        optimize_model(str(source), "bert", num_heads=12, hidden_size=768).save_model_to_file(str(path))
+        _optimize(export("roberta", "torchscript", pretrained=True), path)
 
     return _cached("roberta-optimized", write)
+
+
+def optimized_minilm() -> Path:
+    """An older export, in which the optimizer also recognises the attention and the embeddings."""
+    return _cached("minilm-optimized", lambda path: _optimize(minilm(), path))
 
 
 def vit() -> Path:
@@ -138,6 +140,12 @@ def sample_feed(session: Any, batch: int, length: int) -> Feed:
     mask[-1, length - length // 3 :] = 0
     feed = {"input_ids": rng.integers(1000, 20_000, mask.shape), "attention_mask": mask, "token_type_ids": 0 * mask}
     return {name: feed[name] for name in names}
+
+
+def _optimize(source: Path, path: Path) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(source), "bert").save_model_to_file(str(path))
 
 
 def _language_model(*, use_cache: bool) -> Any:
