@@ -2,6 +2,7 @@
 
 from .assign_streams import AssignStreams
 from .base import Pass
+from .channels_last import ChannelsLast
 from .fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
@@ -11,6 +12,7 @@ from .simplify import Simplify
 
 __all__ = [
     "AssignStreams",
+    "ChannelsLast",
     "FuseAttention",
     "Gradient",
     "LayoutExternalData",
