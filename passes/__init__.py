@@ -6,6 +6,7 @@ from .channels_last import ChannelsLast
 from .fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
+from .loss import Loss
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
@@ -16,6 +17,7 @@ __all__ = [
     "FuseAttention",
     "Gradient",
     "LayoutExternalData",
+    "Loss",
     "Pass",
     "Pipeline",
     "ShareInitializers",
