@@ -6,6 +6,7 @@ from .channels_last import ChannelsLast
 from .fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
+from .lora import LoRA
 from .loss import Loss
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
@@ -17,6 +18,7 @@ __all__ = [
     "FuseAttention",
     "Gradient",
     "LayoutExternalData",
+    "LoRA",
     "Loss",
     "Pass",
     "Pipeline",
