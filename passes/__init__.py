@@ -6,7 +6,7 @@ from .channels_last import ChannelsLast
 from .fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
-from .lora import LoRA
+from .lora import LoRA, MergeLoRA
 from .loss import Loss
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
@@ -20,6 +20,7 @@ __all__ = [
     "LayoutExternalData",
     "LoRA",
     "Loss",
+    "MergeLoRA",
     "Pass",
     "Pipeline",
     "ShareInitializers",
