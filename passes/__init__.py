@@ -8,6 +8,7 @@ from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
 from .lora import LoRA, MergeLoRA
 from .loss import Loss
+from .mixed_precision import MixedPrecision
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
@@ -21,6 +22,7 @@ __all__ = [
     "LoRA",
     "Loss",
     "MergeLoRA",
+    "MixedPrecision",
     "Pass",
     "Pipeline",
     "ShareInitializers",
