@@ -9,6 +9,7 @@ from .layout_external_data import LayoutExternalData
 from .lora import LoRA, MergeLoRA
 from .loss import Loss
 from .mixed_precision import MixedPrecision
+from .modes import TrainingMode
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
@@ -27,4 +28,5 @@ __all__ = [
     "Pipeline",
     "ShareInitializers",
     "Simplify",
+    "TrainingMode",
 ]
