@@ -9,7 +9,7 @@ from .layout_external_data import LayoutExternalData
 from .lora import LoRA, MergeLoRA
 from .loss import Loss
 from .mixed_precision import MixedPrecision
-from .modes import TrainingMode
+from .modes import InferenceMode, TrainingMode
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
@@ -19,6 +19,7 @@ __all__ = [
     "ChannelsLast",
     "FuseAttention",
     "Gradient",
+    "InferenceMode",
     "LayoutExternalData",
     "LoRA",
     "Loss",
