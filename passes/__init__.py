@@ -13,6 +13,7 @@ from .modes import InferenceMode, TrainingMode
 from .pipeline import Pipeline
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
+from .untie import Untie
 
 __all__ = [
     "AssignStreams",
@@ -30,4 +31,5 @@ __all__ = [
     "ShareInitializers",
     "Simplify",
     "TrainingMode",
+    "Untie",
 ]
