@@ -11,6 +11,7 @@ from .loss import Loss
 from .mixed_precision import MixedPrecision
 from .modes import InferenceMode, TrainingMode
 from .pipeline import Pipeline
+from .recompute import Recompute
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
 from .untie import Untie
@@ -28,6 +29,7 @@ __all__ = [
     "MixedPrecision",
     "Pass",
     "Pipeline",
+    "Recompute",
     "ShareInitializers",
     "Simplify",
     "TrainingMode",
