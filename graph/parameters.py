@@ -1,29 +1,22 @@
-"""Which initializers are parameters, which are constants of the architecture, and how users name them."""
+"""Which initializers are parameters, and how users name them."""
 
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from . import dtypes
+from .architecture import is_architectural
 from .errors import OptionError, suggestion
 from .ir import Constant, Model, Tensor
+from .paths import uses, weight_path
+from .weights import BUFFER, ROLE
+
+Item = TypeVar("Item")
+Patterns = str | Iterable[str]
 
 _MAX_SHAPE_SIZE = 64
-
-# Operands that configure an op rather than being learned.
-_SETTINGS = {
-    "BatchNormalization": (3, 4),
-    "Clip": (1, 2),
-    "DequantizeLinear": (1, 2),
-    "Dropout": (1,),
-    "Pad": (2,),
-    "Pow": (1,),
-    "QuantizeLinear": (1, 2),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2),
-    "Upsample": (1,),
-}
 
 
 def shape_constants(model: Model) -> set[Constant]:
@@ -37,44 +30,55 @@ def shape_constants(model: Model) -> set[Constant]:
 
 
 def parameters(model: Model) -> list[Constant]:
-    """The initializers that training changes by default."""
-    return [
-        tensor
-        for tensor in model.initializers.values()
-        if dtypes.is_float(tensor.dtype) and tensor.shape and not _is_setting(tensor)
-    ]
+    """The initializers that training changes by default: the float ones, less the constants of the architecture."""
+    floats = (t for t in model.initializers.values() if dtypes.is_float(t.dtype) and t.metadata.get(ROLE) != BUFFER)
+    return [tensor for tensor in floats if not is_architectural(tensor)]
 
 
-def _is_setting(tensor: Tensor) -> bool:
-    return bool(tensor.outputs) and all(
-        position in _SETTINGS.get(node.kind, ())
-        for node in tensor.outputs
-        for position, operand in enumerate(node.inputs)
-        if operand is tensor
+def aliases(tensor: Tensor) -> list[str]:
+    """What a pattern may match: the tensor's name, its module path, and the scoped names of nodes that read it."""
+    if not isinstance(tensor, Constant):
+        return [tensor.name]
+    readers = [node.name for node, _ in uses(tensor) if "/" in node.name]
+    return [tensor.name, *filter(None, [weight_path(tensor)]), *readers]
+
+
+def matching(pattern: str, candidates: Mapping[Item, Sequence[str]]) -> list[Item]:
+    """The candidates with a name that `pattern` matches: exactly, else as a glob, else as whole parts of a path."""
+    tests = (
+        lambda name: name == pattern,
+        lambda name: fnmatch.fnmatchcase(name, pattern),
+        lambda name: f".{pattern}." in f".{name}.",
     )
+    for test in tests:
+        if matches := [item for item, names in candidates.items() if any(map(test, names))]:
+            return matches
+    return []
 
 
-def select(model: Model, patterns: str | Iterable[str], *, inputs: bool = False) -> list[Tensor]:
+def as_patterns(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def select(model: Model, patterns: Patterns, *, inputs: bool = False) -> list[Tensor]:
     """The tensors that `patterns` name, in the order of the patterns and then of the file.
 
-    An exact name wins, and may name any initializer. A glob matches parameters. With `inputs`, both also match float
-    inputs, except that "*" always means the parameters.
+    An exact name wins, and may name any initializer. Other patterns match parameters, by any of their `aliases`. With
+    `inputs`, both also match float inputs, except that "*" always means the parameters.
     """
     named: dict[str, Tensor] = {**model.initializers}
-    learned: Sequence[Tensor] = parameters(model)
-    globbed = list(learned)
     if inputs:
         named |= {tensor.name: tensor for tensor in model.required_inputs}
-        globbed += [tensor for tensor in model.required_inputs if dtypes.is_float(tensor.dtype)]
+    patterns = as_patterns(patterns)
+    learned: list[Tensor] = [] if all(pattern in named for pattern in patterns) else [*parameters(model)]
+    fed = [tensor for tensor in model.required_inputs if inputs and dtypes.is_float(tensor.dtype)]
+    candidates = {tensor: aliases(tensor) for tensor in learned + fed}
     selected: list[Tensor] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if pattern in named:
-            matches = [named[pattern]]
-        else:
-            candidates = learned if pattern == "*" else globbed
-            matches = [tensor for tensor in candidates if fnmatch.fnmatchcase(tensor.name, pattern)]
+    for pattern in patterns:
+        matches = [named[pattern]] if pattern in named else learned if pattern == "*" else matching(pattern, candidates)
         if not matches:
             kinds = "parameter or input" if inputs else "parameter"
-            raise OptionError(f"no {kinds} matches {pattern!r}.{suggestion(pattern, named)}")
+            known = [*named, *filter(None, map(weight_path, learned))]
+            raise OptionError(f"no {kinds} matches {pattern!r}.{suggestion(pattern, known)}")
         selected += matches
     return list(dict.fromkeys(selected))

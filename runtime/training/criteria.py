@@ -1,0 +1,158 @@
+"""Losses that are made of graph nodes: the built-in ones, and outputs that the model already has."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...graph import Builder, Constant, Model, Tensor, dtypes
+from ...graph.errors import InputError, OptionError, suggestion
+from ...passes.loss import LOSSES, Loss
+from ..inputs import as_array
+
+Term = str | Loss
+Arrays = Mapping[str, Any]
+# Gives the shapes and dtypes of the model's outputs for the batch in hand. It costs a trace.
+Probe = Callable[[], Arrays]
+
+
+class Criterion(Protocol):
+    """What the Trainer needs of a loss."""
+
+    parameters: Sequence[Constant]
+
+    def separate(self, inputs: Arrays, labels: Any) -> tuple[Arrays, Any]:
+        """The model's inputs, and the labels as a pytree of arrays, from what the user passed."""
+
+    def build(self, b: Builder, inputs: Arrays, labels: Any, probe: Probe) -> tuple[Tensor, list[Tensor]]:
+        """Adds the loss to a model. Returns it, and the new input for each leaf of `labels`."""
+
+    def form(self, labels: Any) -> Hashable:
+        """All of the labels that `build` depends on."""
+
+    def check_shapes(self, inputs: Arrays, labels: Any, probe: Probe, *, thorough: bool) -> None:
+        """Raises if the labels do not fit the outputs. Unless `thorough`, it may skip what fails in the graph."""
+
+    def count(self, inputs: Arrays, labels: Any) -> int:
+        """How many terms the loss is the mean of, which is a batch's weight among others."""
+
+
+def batch_size(inputs: Arrays) -> int:
+    return next((array.shape[0] for array in inputs.values() if getattr(array, "ndim", 0)), 1)
+
+
+class GraphCriterion:
+    """A sum of terms. Labels are a dict with one entry for each built-in term, or just the array if there is one."""
+
+    parameters: Sequence[Constant] = ()
+
+    def __init__(self, loss: Term | Sequence[Term] | Mapping[str, Term], model: Model) -> None:
+        self._inputs = [tensor.name for tensor in model.required_inputs]
+        self._outputs: list[str] = []
+        outputs = [tensor.name for tensor in model.graph.outputs]
+        named = loss.items() if isinstance(loss, Mapping) else [(None, term) for term in _as_list(loss)]
+        terms = []
+        for output, term in named:
+            if isinstance(term, str) and term in outputs and output is None:
+                self._outputs.append(term)
+            elif isinstance(term, Loss) or term in LOSSES:
+                term = term if isinstance(term, Loss) else Loss(term)
+                terms.append(
+                    dataclasses.replace(term, of=dataclasses.replace(term, of=output or term.of).target(model).name)
+                )
+            else:
+                raise OptionError(
+                    f"loss must be one of {', '.join(LOSSES)}, an output ({', '.join(outputs)}) or a function; "
+                    f"found {term!r}.{suggestion(str(term), [*LOSSES, *outputs])}"
+                )
+        if not terms and not self._outputs:
+            raise OptionError("the loss has no terms")
+        is_keyed_by_output = len(terms) > 1 or isinstance(loss, Mapping)
+        self.terms = [
+            dataclasses.replace(term, labels=str(term.of)) if is_keyed_by_output and term.labels == "labels" else term
+            for term in terms
+        ]
+        self._keys = list(dict.fromkeys(term.labels for term in self.terms))
+
+    def separate(self, inputs: Arrays, labels: Any) -> tuple[Arrays, Any]:
+        if labels is not None and not isinstance(labels, Mapping):
+            wanted = self._keys or [name for name in self._inputs if name not in inputs]
+            if len(wanted) != 1:
+                raise InputError(
+                    f"expected {f'a dict with the labels {wanted}' if wanted else 'no labels'}, found one array"
+                )
+            labels = {wanted[0]: labels}
+        given = {**inputs, **(labels or {})}
+        if missing := [key for key in self._keys if key not in given]:
+            found = f"; found {list(labels)}" if labels else ""
+            raise InputError(f"the loss needs the labels {missing}{found}")
+        own = {name: value for name, value in given.items() if name in self._inputs or name not in self._keys}
+        if labels and self._keys:  # an input and a label may have the same name
+            own |= {name: inputs[name] for name in self._keys if name in inputs and name in self._inputs}
+        return own, [_checked_labels(term, given[term.labels]) for term in self.terms]
+
+    def build(self, b: Builder, inputs: Arrays, labels: Any, probe: Probe) -> tuple[Tensor, list[Tensor]]:
+        outputs = {tensor.name: tensor for tensor in b.model.graph.outputs}
+        built = [term.build(b) for term in self.terms]
+        losses = [loss for loss, _ in built] + [_mean(b, outputs[name]) for name in self._outputs]
+        total = losses[0]
+        for loss in losses[1:]:
+            total = b.Add(total, b.cast(loss, total.dtype))
+        return total, [tensor for _, tensor in built]
+
+    def form(self, labels: Any) -> Hashable:
+        return None
+
+    def check_shapes(self, inputs: Arrays, labels: Any, probe: Probe, *, thorough: bool) -> None:
+        for term, array in zip(self.terms, labels):
+            # The graph checks their number, and labels that are laid out like an input are in the right order.
+            if not thorough and any(np.shape(x)[: array.ndim] == array.shape for x in inputs.values()):
+                continue
+            output = probe()[str(term.of)]
+            expected = term.label_shape(output.shape)
+            if _squeezed(array.shape) != _squeezed(expected):
+                hint = (
+                    "; if the classes are on another axis, use Loss(axis=)"
+                    if term.classifies and array.ndim > 2
+                    else ""
+                )
+                raise InputError(
+                    f"labels {term.labels!r}: expected the shape {list(expected)}, found {list(array.shape)} "
+                    f"({term.kind} of the output {term.of!r}, which is {list(output.shape)}){hint}"
+                ) from None
+
+    def count(self, inputs: Arrays, labels: Any) -> int:
+        if len(self.terms) != 1 or self._outputs:
+            return batch_size(inputs)
+        (term,), (array,) = self.terms, labels
+        if not term.classifies:
+            return array.size
+        return int(((array[..., 1:] if term.shift else array) != term.ignore_index).sum())
+
+
+def _as_list(loss: Any) -> list[Any]:
+    return list(loss) if isinstance(loss, list | tuple) else [loss]
+
+
+def _squeezed(shape: Sequence[Any]) -> list[Any]:
+    return [size for size in shape if size != 1]
+
+
+def _mean(b: Builder, output: Tensor) -> Tensor:
+    if output.dtype is not None and not dtypes.is_float(output.dtype):
+        raise OptionError(f"the output {output.name!r} is {output.dtype}, and cannot be a loss")
+    return b.ReduceMean(b.cast(output, np.float64 if output.dtype == np.float64 else np.float32), keepdims=0)
+
+
+def _checked_labels(term: Loss, labels: Any) -> Any:
+    array = as_array(labels)
+    if not hasattr(array, "dtype") or not (array.dtype.kind in "iub" or dtypes.is_float(array.dtype)):
+        raise InputError(f"labels {term.labels!r}: expected numbers, found {getattr(array, 'dtype', type(array))}")
+    if term.classifies and array.dtype.kind not in "iub":
+        raise InputError(f"labels {term.labels!r}: cross_entropy expects integer classes, found {array.dtype}")
+    if term.kind == "binary_cross_entropy" and isinstance(array, np.ndarray):
+        outside = array[(array < 0) | (array > 1)]
+        if outside.size:
+            raise InputError(f"labels {term.labels!r}: binary_cross_entropy expects 0 to 1, found {outside[0]}")
+    return array

@@ -1,0 +1,212 @@
+"""Keeps the state of a run on its devices, and runs batches through it."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...graph.errors import InputError
+from ...lowering import Program
+from ...lowering.context import Array, NeedsSteps, NeedsValue
+from ..compiler import Compiler, signature
+from ..execution import execute, mark_known
+from ..sharding import Placement
+from .criteria import Arrays
+from .network import master_values
+from .objective import Objective
+from .recipe import Recipe
+from .update import Measured, State, blend, full_gradients, update
+
+Part = tuple[Arrays, Any]
+Seed = tuple[int, int]
+
+logger = logging.getLogger("suture")
+
+
+class Engine:
+    """Runs a step as one executable where it can, and otherwise as `measure` and `apply`.
+
+    Attributes:
+        state: Its buffers are donated to each step. To keep any of them, call `lend` first.
+        gradients: Those of the last update, or None. They are donated too.
+        shardings: Where each array of the state lies.
+    """
+
+    def __init__(self, recipe: Recipe, compiler: Compiler, placement: Placement) -> None:
+        self.recipe = recipe
+        self.placement = placement
+        self._compiler = compiler
+        self._chores = Compiler(
+            compiler.device, compiler.target
+        )  # so that only the work on batches is counted and dumped
+        self._frozen: weakref.WeakKeyDictionary[Program, Any] = weakref.WeakKeyDictionary()
+        self._checked: set[Hashable] = set()
+        self._lent: set[str] = set()
+        self.shardings = self._state_shardings()
+        parameters = {t.name: placement.place(master_values(t), placement.of(t.name)) for t in recipe.trained}
+        statistics = {t.name: placement.place(t.values, placement.of()) for t in recipe.network.statistics}
+        self.state: State = self._call("start", recipe.initial_state, self.shardings, parameters, statistics)
+        self.gradients: dict[str, Array] | None = None
+
+    def _state_shardings(self) -> State:
+        """Whatever the optimizer keeps in the shape of a parameter lies where that parameter does."""
+        abstract = self.recipe.abstract_state()
+
+        def sharding(path: tuple[Any, ...], leaf: Any) -> Any:
+            names = (
+                key.key for key in path if isinstance(key, jax.tree_util.DictKey) and key.key in abstract.parameters
+            )
+            return self.placement.of(next((n for n in names if abstract.parameters[n].shape == leaf.shape), None))
+
+        return jax.tree.map_with_path(sharding, abstract)
+
+    def _call(self, key: Hashable, function: Any, shardings: Any, *arguments: Any, donate: tuple[int, ...] = ()) -> Any:
+        def placed(*values: Any) -> Any:
+            return self.placement.constrain(function(*values), shardings)
+
+        return (self._compiler if donate else self._chores).call(key, placed, *arguments, donate=donate)
+
+    def lend(self, field: str) -> Any:
+        """A field of the state, or "gradients", which the next step will then leave alone."""
+        self._lent.add(field)
+        value = (self.gradients or {}) if field == "gradients" else getattr(self.state, field)
+        return jax.tree.map(lambda leaf: leaf, value)  # new containers
+
+    def _reclaim(self) -> None:
+        """Replaces the buffers that have been lent with ones that may be donated."""
+        if "gradients" in self._lent:
+            self.gradients = None
+        for field in sorted(self._lent - {"gradients"}):
+            copy = functools.partial(jax.tree.map, jnp.copy)
+            own = self._call(("copy", field), copy, getattr(self.shardings, field), getattr(self.state, field))
+            self.state = replace(self.state, **{field: own})
+        self._lent.clear()
+
+    def step(self, part: Part, seed: Seed) -> tuple[Array, Array] | None:
+        """A whole step in one executable. Returns the loss and `update`'s report, or None if the graph must be cut."""
+        objective, program, feed = self._prepare(part, training=True)
+        if objective.is_cut or program.schedule.untraced:
+            return None
+        self._reclaim()
+        if self.gradients is None:
+            zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+            spare = self._call("spare", zeros, self.shardings.parameters, self.state.parameters)
+        else:
+            spare = self.gradients
+        feed = mark_known(program, {name: value for name, value in feed.items() if name != objective.scale})
+        whole = self.placement.of()
+        with self._weights(program).in_use() as frozen:
+            try:
+                self.state, self.gradients, loss, report, verdicts = self._call(
+                    (program, signature(feed)),
+                    functools.partial(self.recipe.step, objective, program),
+                    (self.shardings, self.shardings.parameters, whole, whole, whole),
+                    *(self.state, spare, frozen, feed, _key(seed, 0)),
+                    donate=(0, 1),
+                )
+            except (NeedsValue, NeedsSteps):
+                logger.info("a shape depends on data, so the step runs as several executables")
+                objective.is_cut = True
+                return None
+            except InputError:
+                self._check_labels(part, thorough=True)
+                raise
+        verdicts.raise_if_failed()
+        return loss, report
+
+    def measure(self, parts: list[Part], seed: Seed, statistics: Arrays, *, training: bool) -> tuple[Measured, int]:
+        """The mean loss and gradients over `parts`, and the number of terms in that mean."""
+        total: tuple[Measured, int] | None = None
+        for index, part in enumerate(parts):
+            objective, program, feed = self._prepare(part, training=training)
+            try:
+                outputs = self._execute(program, feed, _key(seed, index), statistics)
+            except InputError:
+                self._check_labels(part, thorough=True)
+                raise
+            total = self.merge(total, (objective.measured(outputs), self.recipe.criterion.count(*part)))
+            statistics = {**statistics, **total[0].statistics}
+        assert total is not None
+        return total
+
+    def merge(self, first: tuple[Measured, int] | None, second: tuple[Measured, int]) -> tuple[Measured, int]:
+        """The weighted mean, written over `first`. A batch whose labels are all ignored has no loss, and no weight."""
+        if first is None or not first[1]:
+            return second
+        if not second[1]:
+            return first
+        count, share = first[1] + second[1], np.float64(second[1] / (first[1] + second[1]))
+        first_placed, second_placed = self.placed(first[0]), self.placed(second[0])
+        key, layout = ("blend", signature(first_placed, second_placed)), self.layout(second_placed)
+        return self._call(key, blend, layout, first_placed, second_placed, share, donate=(0,)), count
+
+    def apply(self, measured: Measured) -> Array:
+        """Updates the state from gradients that `measure` gave. Returns `update`'s report."""
+        self._reclaim()
+        self.gradients, measured = None, self.placed(measured)
+        self.state, self.gradients, report = self._call(
+            ("update", signature(measured)),
+            lambda state, gradients, rest: update(self.recipe.optimizer, state, replace(rest, gradients=gradients)),
+            (self.shardings, self.shardings.parameters, self.placement.of()),
+            *(self.state, measured.gradients, replace(measured, gradients={})),
+            donate=(0, 1),
+        )
+        return report
+
+    def unscaled(self, measured: Measured) -> dict[str, Array]:
+        measured = self.placed(measured)
+        key = ("unscale", signature(measured))
+        return self._call(key, full_gradients, self.shardings.parameters, self.state, measured)
+
+    def layout(self, measured: Measured) -> Measured:
+        whole = self.placement.of()
+        gradients = {name: self.placement.of(name) for name in measured.gradients}
+        return Measured(whole, gradients, dict.fromkeys(measured.statistics, whole))
+
+    def placed(self, measured: Measured) -> Measured:
+        return jax.tree.map(self.placement.place, measured, self.layout(measured))
+
+    def predict(self, inputs: Arrays, seed: Seed) -> dict[str, Any]:
+        program, feed = self.recipe.predictor.select(inputs)
+        return self._execute(program, self.placement.batch(feed, program.known_inputs), _key(seed, 0), {})
+
+    def _prepare(self, part: Part, *, training: bool) -> tuple[Objective, Program, Arrays]:
+        if (key := signature(part)) not in self._checked:
+            self._check_labels(part, thorough=False)
+            self._checked.add(key)
+        objective = self.recipe.objective(*part, lambda: self._output_types(part[0]), training=training)
+        program, feed = objective.tuner.select(objective.feed(*part, self.state.loss_scale))
+        return objective, program, self.placement.batch(feed, program.known_inputs)
+
+    def _check_labels(self, part: Part, *, thorough: bool) -> None:
+        probe = functools.cache(lambda: self._output_types(part[0]))
+        self.recipe.criterion.check_shapes(*part, probe, thorough=thorough)
+
+    def _output_types(self, inputs: Arrays) -> Arrays:
+        if not self.recipe.predictor.general.schedule.untraced:
+            try:
+                return self.recipe.output_types(inputs)
+            except (NeedsValue, NeedsSteps):
+                logger.info("a shape depends on data, so the model runs once to show its outputs' shapes")
+        return self.predict(inputs, (0, 0))
+
+    def _execute(self, program: Program, feed: Arrays, key: np.ndarray, statistics: Arrays) -> dict[str, Any]:
+        with self._weights(program).in_use() as frozen:
+            weights = {**frozen, **self.state.statistics, **statistics, **self.state.parameters}
+            return execute(self._compiler, program, weights, feed, key)
+
+    def _weights(self, program: Program) -> Any:
+        if program not in self._frozen:
+            handles = {t.name: t.weight for t in program.weights if t.name not in self.recipe.variable}
+            self._frozen[program] = self.placement.weights(handles, next(iter(self._frozen.values()), None))
+        return self._frozen[program]
+
+
+def _key(seed: Seed, part: int) -> np.ndarray:
+    return np.random.SeedSequence([*seed, part]).generate_state(2)

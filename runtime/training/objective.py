@@ -1,0 +1,114 @@
+"""A model joined to its loss, with or without the gradient."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...graph import Builder, Model, Tensor, Variable, infer_types, prune
+from ...graph.errors import OptionError
+from ...lowering import Target
+from ...passes import Gradient, Pipeline
+from ...passes.gradients.backward import active_path
+from ...passes.modes import updated_statistics
+from ..tuning import Tuner
+from .criteria import Arrays, Criterion, Probe
+from .update import Measured
+
+
+class Objective:
+    """The graph from a batch to its loss, its gradients and the next running statistics.
+
+    It has no other outputs, since anything that is an output must be computed in full.
+
+    Args:
+        variable: The initializers whose values change.
+        wrt: The parameters to differentiate; None for a graph that only evaluates.
+        scaled: Adds an input that multiplies the gradients, to keep them within float16.
+
+    Attributes:
+        loss: The name of the loss.
+        reached: Those of `wrt` that the loss depends on. Each has the output `<name>_grad`.
+        statistics: The output that holds the next value of each running statistic.
+        scale: The name of the input for the loss scale, if there is one.
+        is_cut: Whether a shape has been found to depend on data, so that the step cannot be one executable.
+    """
+
+    def __init__(
+        self,
+        forward: Model,
+        criterion: Criterion,
+        example: tuple[Arrays, Any, Probe],
+        target: Target,
+        *,
+        variable: Collection[str],
+        wrt: Sequence[str] | None = None,
+        scaled: bool = False,
+        late_passes: Pipeline | None = None,
+        pack_rows: bool = True,
+        dump_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.model = model = forward.copy()
+        graph = model.graph
+        self.statistics = updated_statistics(model)
+        tracked = [tensor for tensor in graph.outputs if tensor.name in self.statistics.values()]
+        b = Builder(model)
+        loss, self.labels = criterion.build(b, *example)
+        loss.name, loss.shape = b.names.fresh("loss"), ()
+        self.loss, self.scale, self.is_cut = loss.name, None, False
+        graph.outputs = [loss, *tracked]
+        differentiated = loss
+        if scaled:
+            self.scale = b.names.fresh("loss_scale")
+            graph.inputs.append(scale := Variable(self.scale, np.dtype(np.float32), ()))
+            differentiated = b.Mul(loss, b.cast(scale, loss.dtype))
+            differentiated.name, differentiated.shape = b.names.fresh("scaled_loss"), ()
+            graph.outputs.append(differentiated)
+        graph.nodes += b.nodes
+        prune(model)
+        self.finish = Pipeline()
+        self.reached = [] if wrt is None else _reached(model, differentiated, wrt)
+        if wrt is not None:
+            self.finish = Pipeline([Gradient(differentiated.name, self.reached), late_passes or Pipeline()])
+        self.tuner = Tuner(model, target, self.finish if wrt else None, variable, dump_dir, pack_rows)
+
+    def feed(self, inputs: Arrays, labels: Any, scale: Any = None) -> dict[str, Any]:
+        """The graph's inputs, from checked model inputs and labels."""
+        feed = dict(inputs)
+        for tensor, array in zip(self.labels, jax.tree.leaves(labels)):
+            feed[tensor.name] = _as_declared(tensor, array)
+        return feed if self.scale is None else feed | {self.scale: scale}
+
+    def measured(self, outputs: Arrays) -> Measured:
+        return Measured(
+            outputs[self.loss],
+            {name: outputs[f"{name}_grad"] for name in self.reached},
+            {name: outputs[output] for name, output in self.statistics.items()},
+        )
+
+
+def _as_declared(tensor: Tensor, array: Any) -> Any:
+    """Labels in the graph's type, and without the axes of size one that a column of them has."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array
+    if tensor.shape is not None and len(tensor.shape) == 1 and array.ndim > 1 and array.size == array.shape[0]:
+        array = array.reshape(-1)
+    elif tensor.shape is not None and array.ndim < len(tensor.shape):
+        array = array.reshape(array.shape + (1,) * (len(tensor.shape) - array.ndim))
+    with jax.enable_x64(True):
+        return array if array.dtype == tensor.dtype else array.astype(tensor.dtype)
+
+
+def _reached(model: Model, loss: Tensor, names: Sequence[str]) -> list[str]:
+    infer_types(model)
+    stored: Mapping[str, Tensor] = model.initializers
+    path = active_path(model.graph.nodes, [stored[name] for name in names if name in stored], [loss])
+    read = set()
+    for node, positions in path.items():
+        operands = [*node.inputs, *(tensor for graph in node.graphs for tensor in graph.captures())]
+        read.update(operands[position].name for position in positions)
+    if not read.intersection(names):
+        raise OptionError("the loss depends on none of the trainable parameters")
+    return [name for name in names if name in read]

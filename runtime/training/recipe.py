@@ -1,0 +1,137 @@
+"""A training step as a pure function, and the graphs behind it. Nothing here holds an array on a device."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import optax
+
+from ...graph import Constant
+from ...graph.errors import OptionError, abridged
+from ...lowering import Program, Target
+from ...lowering.context import Array, Trace, tracing
+from ...lowering.program import Verdicts
+from ..execution import mark_known
+from ..tuning import Tuner
+from .criteria import Arrays, Criterion, GraphCriterion, Probe, Term
+from .network import Network, master_dtype
+from .objective import Objective
+from .python_loss import PythonCriterion
+from .update import State, initial_state, update
+
+LossSpec = Term | Sequence[Term] | Mapping[str, Term] | Callable[..., Any]
+
+
+class TrainingWarning(UserWarning):
+    """Training goes on, but not quite as it was asked to."""
+
+
+class Recipe:
+    """A network, a loss and an optimizer.
+
+    Attributes:
+        trained: The network's trained initializers, then the loss's own parameters.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        loss: LossSpec,
+        loss_parameters: Mapping[str, Any] | None,
+        optimizer: optax.GradientTransformation | None,
+        target: Target,
+        pack_rows: bool = True,
+    ) -> None:
+        if optimizer is None:
+            optimizer = optax.adamw(2e-5, weight_decay=0)
+        if not all(hasattr(optimizer, method) for method in ("init", "update")):
+            raise OptionError(f"optimizer must be one from Optax, such as optax.adamw(2e-5); found {optimizer!r}")
+        self.criterion: Criterion
+        if callable(loss):
+            self.criterion = PythonCriterion(loss, loss_parameters or {}, network.source)
+        elif loss_parameters:
+            raise OptionError("loss_parameters needs a loss that is a function")
+        else:
+            self.criterion = GraphCriterion(loss, network.source)
+        self.network = network
+        self.target = target
+        self.optimizer = optax.with_extra_args_support(optimizer)
+        self.trained: list[Constant] = [*network.trained, *self.criterion.parameters]
+        if not self.trained:
+            raise OptionError("nothing is left to train: trainable= and frozen= select no parameter")
+        self.variable = {tensor.name for tensor in (*self.trained, *network.statistics)}
+        self.initial_state = functools.partial(initial_state, optimizer, network.needs_loss_scaling)
+        self._pack_rows = pack_rows
+        self._objectives: dict[Hashable, Objective] = {}
+        if isinstance(self.criterion, GraphCriterion):  # it needs no example, so a fault shows before the first batch
+            self.objective({}, None, dict, training=True)
+
+    @functools.cached_property
+    def predictor(self) -> Tuner:
+        return Tuner(self.network.inference, self.target, variable=self.variable, pack_rows=self._pack_rows)
+
+    def objective(self, inputs: Arrays, labels: Any, probe: Probe, *, training: bool) -> Objective:
+        key = (training, self.criterion.form(labels))
+        if key not in self._objectives:
+            network, names = self.network, [tensor.name for tensor in self.trained]
+            self._objectives[key] = objective = Objective(
+                network.training if training else network.inference,
+                self.criterion,
+                (inputs, labels, probe),
+                self.target,
+                variable=self.variable,
+                wrt=names if training else None,
+                scaled=training and network.needs_loss_scaling,
+                late_passes=network.late_passes,
+                pack_rows=self._pack_rows,
+                dump_dir=network.dump_dir if training else None,
+            )
+            if training and (unread := set(names).difference(objective.reached)):
+                listed = abridged(repr(name) for name in names if name in unread)
+                warnings.warn(f"the loss does not depend on {listed}, which will not change", TrainingWarning, 4)
+        return self._objectives[key]
+
+    def abstract_state(self) -> State:
+        parameters = {t.name: jax.ShapeDtypeStruct(t.shape, master_dtype(t.dtype)) for t in self.trained}
+        statistics = {t.name: jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self.network.statistics}
+        with jax.enable_x64(True):
+            return jax.eval_shape(self.initial_state, parameters, statistics)
+
+    def step(
+        self,
+        objective: Objective,
+        program: Program,
+        state: State,
+        spare: Arrays,
+        frozen: Arrays,
+        feed: Arrays,
+        key: Array,
+    ) -> tuple[State, dict[str, Array], Array, Array, Verdicts]:
+        """Forward, loss, backward and update. Returns the state, the gradients, the loss, a report and the checks.
+
+        `spare` is the last step's gradients, which are donated and never read. XLA writes the new ones there, where
+        it would otherwise take fresh memory from the system, and pay for its pages, on every step.
+        """
+        weights = {**frozen, **state.statistics, **state.parameters}
+        if objective.scale is not None:
+            feed = {**feed, objective.scale: state.loss_scale}
+        with tracing(Trace(self.target, key, [])) as trace:
+            values = program.evaluate([weights[tensor.name] for tensor in program.weights], feed)
+            result = objective.measured(program.outputs(values))
+            verdicts = Verdicts.of(trace.checks or ())
+        state, gradients, report = update(self.optimizer, state, result, verdicts.all_hold())
+        return state, gradients, result.loss, report, verdicts
+
+    def output_types(self, inputs: Arrays) -> Arrays:
+        """The shapes and dtypes of the network's outputs. Raises NeedsValue if they depend on data."""
+        program = self.predictor.general
+
+        def run(weights: list[Array], feed: Arrays, key: Array) -> Arrays:
+            with tracing(Trace(self.target, key)):
+                return program.outputs(program.evaluate(weights, feed))
+
+        weights = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in program.weights]
+        with jax.enable_x64(True):
+            return jax.eval_shape(run, weights, mark_known(program, inputs), jax.ShapeDtypeStruct((2,), "uint32"))

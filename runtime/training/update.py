@@ -1,0 +1,105 @@
+"""The state of a run, and the pure function that advances it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ...lowering.context import Array
+
+_INITIAL_SCALE = 2.0**15
+_MAX_SCALE = 2.0**24
+_STEPS_BEFORE_DOUBLING = 2000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """All that a step changes. It is donated to the step, and so updated in place.
+
+    Attributes:
+        loss_scale: Multiplies float16 gradients so that small ones do not vanish; None at other precisions.
+        good_steps: Updates since the loss scale last changed.
+    """
+
+    parameters: dict[str, Array]
+    optimizer: Any
+    statistics: dict[str, Array]
+    loss_scale: Array = None
+    good_steps: Array = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Measured:
+    """What a forward and backward pass give. A parameter that the loss does not depend on has no gradient here."""
+
+    loss: Array
+    gradients: dict[str, Array]
+    statistics: dict[str, Array]
+
+
+def initial_state(
+    optimizer: optax.GradientTransformation, scaled: bool, parameters: dict[str, Array], statistics: dict[str, Array]
+) -> State:
+    with _default_types(parameters):
+        state = State(parameters, optimizer.init(parameters), statistics)
+    if scaled:
+        state = replace(state, loss_scale=np.float32(_INITIAL_SCALE), good_steps=np.int32(0))
+    # Copies, since a step may be given only buffers that nothing else refers to.
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
+
+
+def _default_types(parameters: dict[str, Array]) -> Any:
+    """Optax computes as it does on its own, in 32 bits, unless the model is in 64."""
+    return jax.enable_x64(any(value.dtype == np.float64 for value in parameters.values()))
+
+
+def full_gradients(state: State, measured: Measured) -> dict[str, Array]:
+    """The gradient of every parameter, without the loss scale."""
+    found = measured.gradients
+    if state.loss_scale is not None:
+        found = {name: gradient / state.loss_scale for name, gradient in found.items()}
+    return {name: found[name] if name in found else jnp.zeros_like(value) for name, value in state.parameters.items()}
+
+
+def update(
+    optimizer: optax.GradientTransformationExtraArgs, state: State, measured: Measured, is_valid: Array = True
+) -> tuple[State, dict[str, Array], Array]:
+    """The next state, the gradients, and the loss and gradient norm as a pair. Unless both are finite, weights stay."""
+    gradients = full_gradients(state, measured)
+    norm = jnp.sqrt(jnp.stack([jnp.square(gradients[name]).sum() for name in measured.gradients]).sum())
+    has_loss = is_valid & jnp.isfinite(measured.loss)
+    is_good = has_loss & jnp.isfinite(norm)
+    with _default_types(state.parameters):
+        changes, moments = optimizer.update(gradients, state.optimizer, state.parameters, value=measured.loss)
+        moved = optax.apply_updates(state.parameters, changes)
+    # The selection fuses into the update's own loop, where a conditional would copy the state.
+    parameters, moments, statistics = jax.tree.map(
+        lambda new, old: jnp.where(is_good, jnp.asarray(new, old.dtype), old),
+        ({name: moved[name] for name in measured.gradients}, moments, state.statistics | measured.statistics),
+        ({name: state.parameters[name] for name in measured.gradients}, state.optimizer, state.statistics),
+    )
+    state = replace(state, parameters=state.parameters | parameters, optimizer=moments, statistics=statistics)
+    return _rescaled(state, is_good, has_loss & ~is_good), gradients, jnp.stack([measured.loss, norm])
+
+
+def _rescaled(state: State, is_good: Array, overflowed: Array) -> State:
+    if state.loss_scale is None:
+        return state
+    good_steps = state.good_steps + is_good.astype(np.int32)
+    grows = good_steps >= _STEPS_BEFORE_DOUBLING
+    factor = jnp.where(overflowed, 0.5, jnp.where(grows, 2.0, 1.0)).astype(np.float32)
+    scale = jnp.clip(state.loss_scale * factor, 1 / _MAX_SCALE, _MAX_SCALE)
+    return replace(state, loss_scale=scale, good_steps=jnp.where(overflowed | grows, 0, good_steps))
+
+
+def blend(first: Measured, second: Measured, share: Array) -> Measured:
+    """The mean of two batches, of whose terms the second has this share."""
+    loss, gradients = jax.tree.map(
+        lambda a, b: a + (b - a) * share.astype(a.dtype), (first.loss, first.gradients), (second.loss, second.gradients)
+    )
+    return Measured(loss, gradients, second.statistics)
