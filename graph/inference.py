@@ -5,12 +5,12 @@ import onnx
 from . import dtypes, protos
 from .errors import ModelError
 from .ir import Constant, Graph, Model, Shape
+from .layout import SIZED_BY_FLOATS
 from .weights import Weight
 from .writer import Writer, describe
 
 # Longer than any operand that gives a shape, so inference never asks for the values that are held back.
 _MAX_SHOWN_SIZE = 256
-_SIZED_BY_FLOATS = {"OneHot", "Range", "Resize", "Upsample"}
 
 
 def infer_types(model: Model) -> None:
@@ -42,7 +42,7 @@ class _Skeleton(Writer):
     def __init__(self, model: Model) -> None:
         floats = [tensor for tensor in model.initializers.values() if dtypes.is_float(tensor.dtype)]
         functions = {function.name for function in model.functions}
-        readers = [node for node in model.graph.all_nodes() if node.kind in _SIZED_BY_FLOATS or node.op in functions]
+        readers = [node for node in model.graph.all_nodes() if node.kind in SIZED_BY_FLOATS or node.op in functions]
         shown = {tensor for node in readers for tensor in node.inputs}
         self._hidden = {tensor.weight for tensor in floats} - {tensor.weight for tensor in floats if tensor in shown}
 

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from ..graph import Constant, Model, Node, Tensor
+from ..graph import Constant, Model, Node, Tensor, dtypes
 from ..graph.attention_constants import attention_constants
 from ..graph.errors import UnsupportedError, abridged
 from ..graph.functions import has_standard_body, key_of, local_functions
-from ..graph.parameters import parameters, shape_constants
+from ..graph.parameters import shape_constants
 from ..graph.schemas import is_random
 from .host import host_nodes
 from .registry import RULES, TRACED_RULES
@@ -66,7 +66,7 @@ class TraceTimeValues:
             for tensor in graph.initializers
             if tensor.weight.size <= _MAX_COMPILED_IN_SIZE and tensor.name not in variable
         }
-        settings = small - set(parameters(model))
+        settings = {tensor for tensor in small if not dtypes.is_float(tensor.dtype) or tensor.weight.size == 1}
         self.nodes: set[Node] = set()
         self.initializers: set[Tensor] = {t for t in graph.initializers if t.dtype == object}
         self.initializers |= (shape_constants(model) | attention_constants(model)) & small

@@ -48,9 +48,13 @@ def host_nodes(model: Model) -> list[Node]:
 
 def _may_make_objects(node: Node) -> bool:
     if node.kind == "Constant":
-        return any("string" in name or getattr(value, "dtype", None) == object for name, value in node.attrs.items())
+        return any("string" in name or _is_string(value) for name, value in node.attrs.items())
     is_cast = node.kind == "Cast" and node.attrs.get("to") == onnx.TensorProto.STRING
     return is_cast or node.kind in HOST_OPS or node.kind.startswith(_ML)
+
+
+def _is_string(attribute: Any) -> bool:
+    return isinstance(attribute, Tensor) and _is_object(attribute)
 
 
 def _is_object(tensor: Tensor) -> bool:

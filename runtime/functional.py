@@ -1,18 +1,22 @@
 """A model as a function for JAX's own transformations."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from ..graph.errors import UnsupportedError
+from ..graph import Tensor
+from ..graph.errors import InputError, UnsupportedError, abridged
 from ..graph.loading import ModelSource, load
 from ..graph.parameters import parameters
 from ..lowering import Program
-from ..lowering.context import NeedsValue, Trace, tracing
-from .defaults import default_pipeline
+from ..lowering.context import NeedsValue, Trace, is_traced, tracing
+from .defaults import pipeline_for
 from .devices import choose_device, target_for
-from .inputs import check_inputs
+from .inputs import check_array, check_inputs
 
 
 def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[..., dict[str, Any]], dict[str, Any]]:
@@ -28,22 +32,49 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     A traced function cannot raise, so under `jax.jit` an index out of range gives NaN, and a shape cannot depend on
     data. Outside `jax.enable_x64`, JAX's transformations cut 64-bit arguments to 32 bits before `apply` sees them.
     """
-    program = Program(default_pipeline().run(load(model)))
+    simplified = pipeline_for(None, precision).run(load(model))
+    program = Program(simplified)
+    if program.host_nodes:
+        raise UnsupportedError(f"{program.host_nodes[0].label} runs on the host, outside JAX; use suture.compile")
     target = target_for(choose_device(None), precision)
-    learned = set(parameters(program.model))
-    fixed = {tensor.name: tensor.values for tensor in program.weights if tensor not in learned}
+    names = {tensor.name for tensor in parameters(simplified)}
+    learned = [tensor for tensor in program.weights if tensor.name in names]
     with jax.enable_x64(True):
-        params = {tensor.name: jax.numpy.array(tensor.values) for tensor in program.weights if tensor in learned}
+        fixed = {tensor.name: jnp.array(tensor.values) for tensor in program.weights}
+    params = {tensor.name: fixed.pop(tensor.name) for tensor in learned}
+    declared = {tensor.name: tensor for tensor in program.model.graph.inputs}
 
     def apply(params: Mapping[str, Any], inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
-        with tracing(Trace(target, jax.random.key_data(jax.random.key(0) if key is None else key))):
-            inputs = check_inputs(program.model.graph.inputs, inputs)
-            weights = [jax.numpy.asarray(fixed[t.name] if t.name in fixed else params[t.name]) for t in program.weights]
+        if missing := [repr(tensor.name) for tensor in learned if tensor.name not in params]:
+            raise InputError(f"params lacks {abridged(missing)}")
+        was_cut = not jax.config.jax_enable_x64
+        if was_cut and isinstance(inputs, Mapping):
+            inputs = {name: _restored(declared.get(name), value) for name, value in inputs.items()}
+        given = {t: _restored(t, params[t.name]) if was_cut else params[t.name] for t in learned}
+        with tracing(Trace(target, _key_words(key) if program.is_random else None)):
+            weights = [
+                jnp.asarray(check_array(t, given[t], "parameter")) if t in given else fixed[t.name]
+                for t in program.weights
+            ]
             try:
-                return program.outputs(program.evaluate(weights, inputs))
+                return program.outputs(program.evaluate(weights, check_inputs(program.model.graph.inputs, inputs)))
             except NeedsValue as need:
                 raise UnsupportedError(
-                    f"{need.node.label} has a shape that depends on data, which JAX cannot trace; use suture.compile"
+                    f"{need.node.label} has a shape that depends on data, which JAX cannot trace; "
+                    "close over that data, or use suture.compile"
                 ) from None
 
     return apply, params
+
+
+def _key_words(key: Any) -> Any:
+    return np.zeros(2, np.uint32) if key is None else jax.random.bits(key, (2,), np.uint32)
+
+
+def _restored(tensor: Tensor | None, value: Any) -> Any:
+    """`value` as float64 again, where a transformation has cut it to float32."""
+    if tensor is None or tensor.dtype != np.float64 or not is_traced(value) or value.dtype != np.float32:
+        return value
+    warnings.warn("JAX has rounded float64 arguments to float32; call under `jax.enable_x64(True)`", stacklevel=2)
+    with jax.enable_x64(True):
+        return value.astype(np.float64)

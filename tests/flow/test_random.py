@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import suture
+from suture.lowering import Program
+from tests.support import parse
+
+ONES = np.ones((200, 200), np.float32)
+DROPOUT = "g (float[n, m] x{}) => (float[n, m] y, bool[n, m] mask) {{ y, mask = Dropout(x, ratio, training) }}"
+
+
+@pytest.mark.parametrize(
+    ("node", "distribution"),
+    [
+        ("RandomNormal<shape = [5000], mean = 2.0, scale = 3.0>()", stats.norm(2, 3)),
+        ("RandomNormalLike(x)", stats.norm()),
+        ("RandomUniform<shape = [5000], low = -1.0, high = 3.0>()", stats.uniform(-1, 4)),
+        ("RandomUniformLike<dtype = 11>(x)", stats.uniform()),
+    ],
+)
+def test_distributions(node, distribution):
+    (y,) = suture.compile(parse(f"g (float[5000] x) => (y) {{ y = {node} }}")).run(None, {"x": ONES.ravel()[:5000]})
+    assert y.dtype == (np.float64 if "dtype" in node else np.float32)
+    assert stats.kstest(y, distribution.cdf).pvalue > 1e-3
+
+
+def test_bernoulli_and_multinomial():
+    model = parse(
+        "g (float[n, 3] p, float[1, 4] q) => (a, b) { a = Bernoulli(p) b = Multinomial<sample_size = 9000>(q) }"
+    )
+    logits = np.float32([[-np.inf, 0, np.log(3), -np.inf]])
+    a, b = suture.compile(model).run(None, {"p": np.tile(np.float32([0, 0.3, 1]), (9000, 1)), "q": logits})
+    np.testing.assert_allclose(a.mean(0), [0, 0.3, 1], rtol=0.06)
+    np.testing.assert_allclose(np.bincount(b[0], minlength=4) / 9000, [0, 0.25, 0.75, 0], rtol=0.06)
+
+
+def test_the_seed_decides_the_sequence_of_runs():
+    model = parse("g () => (a, b) { a = RandomUniform<shape = [8]>() b = RandomUniform<shape = [8]>() }")
+    sessions = [suture.compile(model, seed=seed) for seed in (1, 1, 2)]
+    first, same, other = (np.array([session.run(None, {}) for _ in range(2)]) for session in sessions)
+    assert (first == same).all()
+    assert len(np.unique([first, other])) == 2 * first.size
+
+
+def test_dropout_masks_are_independent():
+    session = suture.compile(parse(DROPOUT.format(""), ratio=np.float32(0.25), training=True))
+    (y, mask), (_, later) = (session.run(None, {"x": ONES}) for _ in range(2))
+    np.testing.assert_allclose(y, mask / 0.75, rtol=1e-6)
+    assert stats.binomtest(int(mask.sum()), mask.size, 0.75).pvalue > 1e-3
+    for other in (later, *(np.roll(mask, shift) for shift in (1, 2, 64, 200))):
+        assert abs(np.corrcoef(mask.ravel(), other.ravel())[0, 1]) < 0.02
+
+
+def test_dropout_that_is_off_draws_nothing():
+    model = parse(DROPOUT.format(""), ratio=np.float32(0.25), training=False)
+    assert not Program(suture.load(model)).is_random
+    y, mask = suture.compile(model).run(None, {"x": ONES})
+    assert (y == 1).all()
+    assert mask.all()
+
+
+def test_dropout_is_switched_by_a_fed_mode():
+    session = suture.compile(parse(DROPOUT.format(", bool training"), ratio=np.float32(0.5), training=False))
+    assert session({"x": ONES})["mask"].all()
+    assert 0.48 < session({"x": ONES, "training": True})["mask"].mean() < 0.52
+
+
+@pytest.mark.parametrize("carried", ["Identity(v)", "Concat<axis = 0>(r, v)"], ids=["rolled", "stepped"])
+def test_each_iteration_draws_anew(carried):
+    model = parse(
+        f"""g (float[1] x) => (float[n] y, float[4, 1] all) {{
+            y, all = Loop(four, "", x) <body = b (int64 i, bool c, float[k] v) => (bool go, float[m] u, float[1] r) {{
+                go = Identity(c)
+                r = RandomUniform<shape = [1]>()
+                u = {carried}
+            }}>
+        }}""",
+        four=np.int64(4),
+    )
+    assert len(np.unique(suture.compile(model)({"x": ONES[0, :1]})["all"])) == 4
