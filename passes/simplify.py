@@ -8,6 +8,7 @@ from ..graph.aliases import is_alias
 from ..graph.schemas import is_random, signature
 from .base import Pass
 from .folding import ShapeFolder
+from .gradients.onnx_node import expand_gradient_nodes
 
 _MAX_COMPARED_BYTES = 4096
 
@@ -20,6 +21,7 @@ class Simplify(Pass):
     """
 
     def apply(self, model: Model) -> None:
+        expand_gradient_nodes(model)  # they name tensors in their attributes, which must not be pruned first
         normalize(model)
         prune(model)
         infer_types(model)

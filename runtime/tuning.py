@@ -17,7 +17,7 @@ from ..lowering import Program, Target
 from ..lowering.context import Trace, tracing
 from ..lowering.interpreter import Interpreter
 from ..lowering.specialize import specialize
-from ..passes import FuseAttention, Pass, Pipeline
+from ..passes import ChannelsLast, FuseAttention, Pass, Pipeline
 from ..passes.rows import EliminateDeadRows, Plan, RowPlanner
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES
@@ -37,7 +37,7 @@ class Tuning:
 
 
 TUNINGS = {
-    "cpu": Tuning(5e8),
+    "cpu": Tuning(5e8, [ChannelsLast()]),
     "gpu": Tuning(5e10, [FuseAttention()]),
 }
 _HEAVY_OPS = {"Conv", "Gemm", "MatMul"}

@@ -1,7 +1,7 @@
 """Dead-row elimination: finds the rows of each tensor that the outputs depend on, and computes only those.
 
 `facts` finds exact zeros, `liveness` works back from the outputs, `planning` groups rows into a few bucketed sets for
-a batch, and `packing` rewrites the graph for a plan.
+a batch, and `packing` and `cropping` rewrite the graph for a plan.
 """
 
 from .packing import EliminateDeadRows

@@ -8,6 +8,8 @@ from ...graph import Builder, Model, Node, Tensor, Variable, prune, rewrite
 from ...graph.traits import REDUCTIONS, RESHAPES, is_projection, sizes
 from ..base import Pass
 from ..gradients.registry import Terms, gradient
+from ..syntax import format_pass
+from .cropping import crop
 from .planning import Plan, input_names
 from .rowwise import LOSSES, row_count, row_operands, rows_of
 
@@ -21,13 +23,16 @@ class EliminateDeadRows(Pass, named=False):
     name = "eliminate-dead-rows"
 
     def apply(self, model: Model) -> None:
+        crop(model, self.plan.crops)
         packer = _Packer(self.plan)
         model.graph.inputs += [tensor for pair in packer.indices for tensor in pair]
         rewrite(model, packer.pack)
         prune(model)
 
     def __str__(self) -> str:
-        return f"{self.name}{{rows=[{','.join(f'{each.capacity}/{each.total}' for each in self.plan.sets)}]}}"
+        rows = [f"{each.capacity}/{each.total}" for each in self.plan.sets]
+        attention = dict.fromkeys(f"{queries}x{keys}" for _, queries, keys in self.plan.crops)
+        return format_pass(self.name, {"rows": rows, "attention": list(attention)})
 
 
 class _Packer:

@@ -10,6 +10,7 @@ import numpy as np
 from ...graph import Model, Node, Tensor
 from ...graph.traits import flops, is_projection, is_static, sizes
 from . import masks
+from .cropping import Crops, find_attentions
 from .formulas import Formulas, Value
 from .liveness import Liveness
 from .rowwise import LOSSES, row_count, row_operands, rows_of
@@ -36,6 +37,7 @@ class Plan:
 
     sets: tuple[RowSet, ...]
     nodes: tuple[tuple[str, int], ...]
+    crops: Crops
 
 
 def input_names(index: int) -> tuple[str, str]:
@@ -71,6 +73,7 @@ class RowPlanner:
             for node in model.graph.nodes
             if rows_of(node) in liveness.live and row_operands(node)
         ]
+        self._attentions = list(find_attentions(model, liveness))
         self.questions = list(self._do.questions)
 
     def _candidate(self, node: Node, liveness: Liveness) -> _Candidate:
@@ -98,7 +101,15 @@ class RowPlanner:
         feed: dict[str, np.ndarray] = {}
         for index, (live, _, capacity) in enumerate(sized):
             feed.update(zip(input_names(index), _indices(live, capacity)))
-        return Plan(sets, self._assign(rows, _smallest_cover([live for live, _, _ in sized]))), feed
+        assigned = self._assign(rows, _smallest_cover([live for live, _, _ in sized]))
+        packed = {name for name, _ in assigned}
+        crops = tuple(
+            (attention.nodes, *lengths)
+            for attention in self._attentions
+            if attention.readers <= packed
+            and (lengths := tuple(look_up(attention.lengths).tolist())) != attention.shape
+        )
+        return Plan(sets, assigned, crops), feed
 
     def _group(self, rows: list[np.ndarray]) -> list[tuple[np.ndarray, int]]:
         """The distinct sets of rows that projections need, each with the work for one of its rows."""
