@@ -111,7 +111,5 @@ def _summary(plan: list[PlannedPhase]) -> str:
     streams = len({stream for phase in plan for stream in phase.lanes})
     waits = sum(2 * len(set(phase.lanes) - {0}) for phase in plan)
     serial, planned = sum(phase.serial_seconds for phase in plan), sum(phase.seconds for phase in plan)
-    return (
-        f"{streams} stream{'s' * (streams > 1)}, {waits} waits, predicted gain {serial / planned if planned else 1:.2f}x "
-        f"({serial * 1e6:.0f} us to {planned * 1e6:.0f} us)"
-    )
+    gain = f"{serial / planned if planned else 1:.2f}x ({serial * 1e6:.0f} us to {planned * 1e6:.0f} us)"
+    return f"{streams} stream{'s' * (streams > 1)}, {waits} waits, predicted gain {gain}"

@@ -71,16 +71,21 @@ class Compiler:
             raise
 
     def compile(
-        self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = ()
+        self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = (), **options: Any
     ) -> jax.stages.Compiled:
-        """The executable for `function`. Abstract arguments may be placed on a GPU that this machine lacks."""
+        """The executable for `function`, with any further `options` for XLA.
+
+        The arguments may be abstract, and then placed on a GPU that this machine lacks.
+        """
         started, stem = time.perf_counter(), f"executable-{next(self._dump_numbers):02}"
         is_present = self.device in jax.local_devices() or self.device.platform == "cpu"
         with jax.enable_x64(True), jax.default_device(self.device if is_present else None):
             # A new function each time, since JAX keeps what it has traced for as long as the function lives.
-            lowered = jax.jit(lambda *values: function(*values), donate_argnums=donate).trace(*arguments).lower()
+            # A donated argument that is never read still lends its memory to a result.
+            jitted = jax.jit(lambda *values: function(*values), donate_argnums=donate, keep_unused=bool(donate))
+            lowered = jitted.trace(*arguments).lower()
             self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
-            options = compat.compiler_options(self.target.platform, self.deterministic)
+            options |= compat.compiler_options(self.target.platform, self.deterministic)
             can_be_kept = is_present and _is_on_one_device(arguments) and not compat.calls_python(lowered)
             executable = self._load_or_compile(lowered, options) if can_be_kept else lowered.compile(options)
         self._dump(f"{stem}.optimized.hlo", executable.as_text)

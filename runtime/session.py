@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from ..graph.errors import InputError, suggestion
-from ..graph.loading import ModelSource, load
+from ..graph.loading import ModelSource
 from ..graph.streams import check_plan
 from ..passes import Pipeline
 from .binding import Binding
 from .compiler import Compiler
-from .defaults import default_pipeline
+from .defaults import pipeline_for
 from .descriptions import ValueDescription
 from .devices import Device, choose_device, target_for
 from .inputs import check_inputs
@@ -57,10 +57,9 @@ class Session:
         self.device = choose_device(device)
         self._ordering = Ordering(self.device, stream)
         self._compiler = Compiler(self.device, target_for(self.device, precision), deterministic, dump_dir)
-        passes = default_pipeline() if pipeline is None else Pipeline(pipeline)
-        source = load(model)
-        check_plan(source.graph)
-        self._binding = Binding(source, initializers or {}, passes, self._compiler, dump_dir)
+        passes = pipeline_for(pipeline, precision)
+        self._binding = Binding(model, initializers, passes, self._compiler, dump_dir)
+        check_plan(self._binding.source.graph)
         self._keys = ((seed, run) for run in itertools.count())
 
     def __call__(

@@ -104,7 +104,7 @@ def cudnn_attention(
     bias = widened(bias).reshape((1,) * (q.ndim - bias.ndim) + bias.shape)
     peak = bias.max(-1, keepdims=True)
     is_empty = peak == -np.inf
-    shifted = jnp.where(is_empty, 0, jnp.maximum(bias - peak, MASKED / 2)).astype(q.dtype)
+    shifted = jnp.where(is_empty, 0, jnp.maximum(jnp.subtract(bias, peak), MASKED / 2)).astype(q.dtype)
     # A finite mask over a whole row swallows the scores, and the model weighs its keys equally.
     y = _flash_attention((q * jnp.where(peak <= MASKED, 0, factor)).astype(q.dtype), k, v, shifted)
     return jnp.where(is_empty, 0 if guarded else math.nan, y)

@@ -11,7 +11,7 @@ BYTES_PER_SECOND = 3e12
 FLOPS = {4: 5e13, 2: 6e14}  # by the size of an element
 MULTIPROCESSORS = 132
 LAUNCH_SECONDS = 3e-6
-WAIT_SECONDS = 2e-6
+WAIT_SECONDS = 3e-6
 
 _TILE = 128 * 128  # the outputs of a product that one multiprocessor computes
 _MAX_OCCUPANCY = 0.85  # even a large kernel leaves cores idle as it starts and drains

@@ -1,0 +1,58 @@
+"""`suture compile`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from .options import Deterministic, DumpDir, Json, ModelPath, Passes, Precision
+
+
+def compile(
+    model: ModelPath,
+    target: Annotated[str, typer.Option(help="The GPU to compile for. It need not be there.")] = "h100",
+    shape: Annotated[
+        list[str] | None, typer.Option(help="An input's shape or an axis' size: input_ids=8x128, batch=8.")
+    ] = None,
+    train: Annotated[bool, typer.Option("--train", help="Compile a training step with AdamW.")] = False,
+    loss: Annotated[
+        str | None, typer.Option(help="The step's loss; cross_entropy by default. Implies --train.")
+    ] = None,
+    trainable: Annotated[list[str] | None, typer.Option(help="Parameters to train, by name or glob.")] = None,
+    precision: Precision = "float32",
+    deterministic: Deterministic = False,
+    passes: Passes = None,
+    dump_dir: DumpDir = None,
+    as_json: Json = False,
+) -> None:
+    """Compile for a GPU, with or without one, and report kernels, streams and peak memory.
+
+    \b
+    Example:
+      suture compile model.onnx --target h100 --shape input_ids=8x128 --train
+    """
+    from ..runtime.targets import compile_for
+
+    training: dict[str, Any] = {"trainable": trainable} if trainable else {}
+    report = compile_for(
+        model,
+        target,
+        dict(map(_parse_shape, shape or ())),
+        precision=precision,
+        deterministic=deterministic,
+        pipeline=passes,
+        dump_dir=dump_dir,
+        loss=loss or ("cross_entropy" if train or trainable else None),
+        **training,
+    )
+    typer.echo(json.dumps(report.to_dict()) if as_json else str(report))
+
+
+def _parse_shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    parts = sizes.replace(",", "x").split("x") if sizes else []
+    if not name or not all(part.isdecimal() for part in parts):
+        raise typer.BadParameter(
+            f"expected a name and sizes, such as input_ids=8x128; found {text!r}", None, None, "--shape"
+        )
+    return name, [int(part) for part in parts]
