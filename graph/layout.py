@@ -11,8 +11,12 @@ from .errors import OptionError
 from .weights import SparseWeight, Weight
 
 if TYPE_CHECKING:
-    from .ir import Model
+    from .ir import Model, Tensor
 
+# The ops whose output shape can depend on the values of a float operand.
+SIZED_BY_FLOATS = {"OneHot", "Range", "Resize", "Upsample"}
+
+_MAX_SHAPE_SIZE = 64
 _PAGE = 4096
 _LARGE_PAGE = 65536
 _LARGE_TENSOR = 1 << 20
@@ -81,6 +85,14 @@ class Plan:
 def movable_weights(model: Model) -> Iterator[Weight]:
     """The weights that other tools accept as external data: initializers, and the values of Constant nodes."""
     for graph in model.graph.walk():
-        yield from (tensor.weight for tensor in graph.initializers)
-        values = (node.attrs.get("value") for node in graph.nodes if node.kind == "Constant")
-        yield from (value.weight for value in values if hasattr(value, "weight"))  # type: ignore[union-attr]
+        held = [(tensor, tensor) for tensor in graph.initializers]
+        held += [(node.attrs.get("value"), node.outputs[0]) for node in graph.nodes if node.kind == "Constant"]
+        for value, tensor in held:
+            if hasattr(value, "weight") and not _may_decide_a_shape(value.weight, tensor):
+                yield value.weight
+
+
+def _may_decide_a_shape(weight: Weight, tensor: Tensor) -> bool:
+    """Shape inference, and so onnxruntime, refuses such a tensor as external data, whatever the threshold."""
+    is_index = weight.dtype.name in ("int32", "int64")
+    return weight.size <= _MAX_SHAPE_SIZE and (is_index or any(node.op in SIZED_BY_FLOATS for node in tensor.outputs))

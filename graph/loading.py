@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -15,9 +15,12 @@ from .files import DataFile, version
 from .ir import Model
 from .layout import Layout
 from .locating import TAKEN, Locator
+from .messages import copy_fields_but
 from .reader import Reader
 
 ModelSource = Model | onnx.ModelProto | bytes | str | os.PathLike[str]
+Result = TypeVar("Result")
+Read = Callable[[onnx.ModelProto, Locator], Result]
 
 _MAX_ATTEMPTS = 20
 
@@ -35,22 +38,25 @@ def load(source: ModelSource, *, base_dir: str | os.PathLike[str] | None = None)
 
     Large files are mapped. Replacing or deleting them is safe; writing to them in place makes the model raise.
     """
-    if isinstance(source, Model):
-        return source
+    return source if isinstance(source, Model) else open_model(source, read_model, base_dir)
+
+
+def open_model(source: ModelSource, read: Read[Result], base_dir: str | os.PathLike[str] | None = None) -> Result:
+    """Parses `source` without its large weights, and returns what `read` makes of it."""
     origin = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "the model"
     folders = [] if base_dir is None else [Path(base_dir)]
     try:
         if isinstance(source, onnx.ModelProto):
             locator = Locator(folders)
-            return _read(_without_weights(source, locator.taken), locator)
+            return read(_without_weights(source, locator.taken), locator)
         if isinstance(source, (bytes, bytearray, memoryview)):
-            return _parse(DataFile(bytes(source)), Locator(folders))
+            return _parse(DataFile(bytes(source)), Locator(folders), read)
         if not isinstance(source, (str, os.PathLike)) or "\0" in origin:
             raise ModelError(f"expected a path, bytes or an onnx.ModelProto, found {source!r:.80}")
         if origin.startswith(hub.SCHEME):
             file = hub.HubFile(origin)
-            return _load_file(file.path, folders, None if folders else file.fetch_beside)
-        return _load_file(Path(origin), folders)
+            return _load_file(file.path, folders, read, None if folders else file.fetch_beside)
+        return _load_file(Path(origin), folders, read)
     except DecodeError as error:
         raise ModelError(f"cannot load {origin}: it is truncated or not an ONNX file ({error})") from None
     except OSError as error:
@@ -59,13 +65,15 @@ def load(source: ModelSource, *, base_dir: str | os.PathLike[str] | None = None)
         raise ModelError(f"cannot load {origin}: {error}") from error.__cause__
 
 
-def _load_file(path: Path, folders: list[Path], fetch: Callable[[str], object] | None = None) -> Model:
+def _load_file(
+    path: Path, folders: list[Path], read: Read[Result], fetch: Callable[[str], object] | None = None
+) -> Result:
     """Starts over if a save replaces the file meanwhile, since the data might then belong to the new graph."""
     for _ in range(_MAX_ATTEMPTS):
         before = version(path.stat())
         locator = Locator(folders or [path.parent, path.resolve().parent], fetch)
         try:
-            model = _parse(locator.open(path), locator)
+            model = _parse(locator.open(path), locator, read)
         except ModelError:
             if version(path.stat()) == before:
                 raise
@@ -75,14 +83,14 @@ def _load_file(path: Path, folders: list[Path], fetch: Callable[[str], object] |
     raise ModelError("the file keeps changing")
 
 
-def _parse(file: DataFile, locator: Locator) -> Model:
+def _parse(file: DataFile, locator: Locator, read: Read[Result]) -> Result:
     if not len(file.data):
         raise ModelError("it is empty")
     locator.own = file
-    return _read(onnx.ModelProto.FromString(wire.strip_weights(file)), locator)
+    return read(onnx.ModelProto.FromString(wire.strip_weights(file)), locator)
 
 
-def _read(proto: onnx.ModelProto, locator: Locator) -> Model:
+def read_model(proto: onnx.ModelProto, locator: Locator) -> Model:
     model = Reader(locator.weight_of).model(proto)
     if locator.data_files:
         model.layout = Layout()
@@ -92,19 +100,15 @@ def _read(proto: onnx.ModelProto, locator: Locator) -> Model:
 
 def _without_weights(source: onnx.ModelProto, taken: dict[str, bytes]) -> onnx.ModelProto:
     """A copy whose large initializers are in `taken`. Inside a message they could only be freed all together."""
-    proto = onnx.ModelProto(**_fields_but(source, "graph"))
+    proto = copy_fields_but(source, onnx.ModelProto(), "graph")
     if source.HasField("graph"):
-        proto.graph.CopyFrom(onnx.GraphProto(**_fields_but(source.graph, "initializer")))
+        copy_fields_but(source.graph, proto.graph, "initializer").SetInParent()
     for position, tensor in enumerate(source.graph.initializer):
-        fields = _fields_but(tensor)
-        if len(fields.get("raw_data", b"")) >= wire.MIN_BYTES and tensor.data_location != onnx.TensorProto.EXTERNAL:
-            taken[str(position)] = fields.pop("raw_data")
-            fields["external_data"] = [onnx.StringStringEntryProto(key=TAKEN, value=str(position))]
-            proto.graph.initializer.add(**fields)
+        raw_data = tensor.raw_data
+        if len(raw_data) >= wire.MIN_BYTES and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            taken[str(position)] = raw_data
+            stripped = copy_fields_but(tensor, proto.graph.initializer.add(), "raw_data", "external_data")
+            stripped.external_data.add(key=TAKEN, value=str(position))
         else:
             proto.graph.initializer.append(tensor)
     return proto
-
-
-def _fields_but(message: Any, *left_out: str) -> dict[str, Any]:
-    return {field.name: value for field, value in message.ListFields() if field.name not in left_out}

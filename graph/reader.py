@@ -1,5 +1,6 @@
 """ONNX messages to the IR."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from onnx import AttributeProto
 from . import protos
 from .errors import ModelError
 from .ir import Constant, Graph, Model, Node, Tensor, Variable
+from .messages import check_names, copy_fields_but, metadata_of
 from .weights import ProtoWeight, SparseWeight, Weight
 
 Scope = ChainMap[str, Tensor]
 
+_MAX_RANK, _MAX_SIZE = 64, 2**58  # NumPy's limits
 _HOLDS_MESSAGES = {
     AttributeProto.TENSORS,
     AttributeProto.GRAPHS,
@@ -42,20 +45,25 @@ class Reader:
             raise ModelError("it holds no graph, so it is not an ONNX model")
         for part in (*proto.functions, *proto.training_info):
             self._embed(part)
-        fields: dict[str, Any] = {field.name: value for field, value in proto.ListFields()}
-        header = onnx.ModelProto(**{name: fields[name] for name in fields if name not in ("graph", "functions")})
+        for function in proto.functions:
+            check_names(function.domain, function.name, function.overload, *function.input, *function.attribute)
+        check_names(*(entry.domain for part in (proto, *proto.functions) for entry in part.opset_import))
+        header = copy_fields_but(proto, onnx.ModelProto(), "graph", "functions")
         opsets = {protos.domain_of(entry.domain): entry.version for entry in proto.opset_import}
         return Model(self.graph(proto.graph, ChainMap()), opsets, list(proto.functions), header)
 
     def graph(self, proto: onnx.GraphProto, outer: Scope) -> Graph:
-        initializers = [self._constant(tensor) for tensor in proto.initializer]
+        initializers = [self.constant(tensor) for tensor in proto.initializer]
         initializers += [
             Constant(sparse.values.name, SparseWeight(self._embed(sparse))) for sparse in proto.sparse_initializer
         ]
         scope = outer.new_child()
+        check_names(proto.name)
         for tensor in initializers:
             _define(scope, tensor)
         for info in proto.input:
+            if not info.name:
+                raise ModelError(f"graph {proto.name!r} has an input with no name")
             if not isinstance(scope.maps[0].get(info.name), Constant):
                 _define(scope, _variable(info.name, info))
         nodes = self._nodes(proto.node, scope, {info.name: info for info in (*proto.value_info, *proto.output)})
@@ -82,21 +90,23 @@ class Reader:
     def _node(self, proto: onnx.NodeProto, outputs: Sequence[Tensor], scope: Scope) -> Node:
         attrs = {}
         for attribute in proto.attribute:
+            check_names(attribute.name)
             if not attribute.ref_attr_name:
                 attrs[attribute.name] = self.attribute(attribute, scope)
             elif attribute.ref_attr_name in self._arguments:
                 value = self._arguments[attribute.ref_attr_name]
                 attrs[attribute.name] = value.copy() if isinstance(value, (Graph, Constant, list)) else value
-        user = f"{proto.op_type} node {proto.name!r} reads"
-        inputs = [_find(scope, name, user) if name else Variable("") for name in proto.input]
-        metadata = {entry.key: entry.value for entry in proto.metadata_props}
-        return Node(proto.op_type, proto.name, attrs, inputs, outputs, protos.domain_of(proto.domain), metadata, proto)
+        op, name, domain = proto.op_type, proto.name, protos.domain_of(proto.domain)
+        check_names(op, name, domain)
+        user = f"{op} node {name!r} reads"
+        inputs = [_find(scope, read, user) if read else Variable("") for read in proto.input]
+        return Node(op, name, attrs, inputs, outputs, domain, metadata_of(proto.metadata_props), proto)
 
     def attribute(self, proto: AttributeProto, scope: Scope) -> Any:
         if proto.type == AttributeProto.GRAPH:
             return self.graph(proto.g, scope)
         if proto.type == AttributeProto.TENSOR:
-            return self._constant(proto.t)
+            return self.constant(proto.t)
         return protos.plain_value(self._embed(proto) if proto.type in _HOLDS_MESSAGES else proto)
 
     def _embed(self, message: Any) -> Any:
@@ -107,22 +117,32 @@ class Reader:
                     for part in [value] if isinstance(value, Message) else value:
                         self._embed(part)
         elif message.data_location == onnx.TensorProto.EXTERNAL:
-            message.raw_data = self._constant(message).weight.tobytes()
+            message.raw_data = self.constant(message).weight.tobytes()
             message.ClearField("data_location")
             message.ClearField("external_data")
         return message
 
-    def _constant(self, proto: onnx.TensorProto) -> Constant:
+    def constant(self, proto: onnx.TensorProto) -> Constant:
+        if len(proto.dims) > _MAX_RANK or math.prod(filter(None, proto.dims)) > _MAX_SIZE:
+            raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)!s:.200}, which no array can have")
         if any(size < 0 for size in proto.dims):
             raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)}; sizes cannot be negative")
-        return Constant(proto.name, self._weight_of(proto), proto)
+        check_names(proto.name)
+        tensor = Constant(proto.name, self._weight_of(proto), proto)
+        tensor.metadata = metadata_of(proto.metadata_props)
+        return tensor
 
 
 def _variable(name: str, info: onnx.ValueInfoProto | None) -> Variable:
-    return Variable(name) if info is None else Variable(name, *protos.tensor_type(info.type), info)
+    if info is None:
+        return Variable(name)
+    dtype, shape = protos.tensor_type(info.type)
+    check_names(*shape or ())
+    return Variable(name, dtype, shape, info)
 
 
 def _define(scope: Scope, tensor: Tensor) -> None:
+    check_names(tensor.name)
     if tensor.name and scope.maps[0].setdefault(tensor.name, tensor) is not tensor:
         raise ModelError(f"the tensor {tensor.name!r} is defined twice")
 

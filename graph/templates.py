@@ -6,7 +6,6 @@ read, and its result serves any model with the same graph that agrees on the wei
 
 from __future__ import annotations
 
-import hashlib
 import math
 import threading
 import weakref
@@ -15,11 +14,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import onnx
-from google.protobuf.message import Message
 
 from .errors import ModelError
-from .ir import Constant, Graph, Model, Tensor
+from .ir import Constant, Model
 from .weights import ArrayWeight, FileWeight, ForwardedWeight, ProtoWeight, SparseWeight, Weight
 
 Product = TypeVar("Product")
@@ -34,11 +31,15 @@ def slots(model: Model) -> list[Constant]:
     for graph in model.graph.walk():
         found += graph.initializers
         values = (node.attrs.get("value") for node in graph.nodes if node.op == "Constant")
-        found += [value for value in values if isinstance(value, Constant) and _is_large(value)]
+        found += [value for value in values if isinstance(value, Constant) and is_large(value)]
     return found
 
 
-def _is_large(tensor: Constant) -> bool:
+def weights_of(model: Model) -> list[Weight]:
+    return [tensor.weight for tensor in slots(model)]
+
+
+def is_large(tensor: Constant) -> bool:
     return tensor.weight.size > _MAX_CONSTANT_SIZE
 
 
@@ -155,64 +156,3 @@ class Template:
             else:
                 derivation.origins = ()
             return derivation, results
-
-
-_lock = threading.Lock()
-_templates: weakref.WeakValueDictionary[bytes, Template] = weakref.WeakValueDictionary()
-
-
-def shared_template(model: Model) -> Template:
-    """The one template for all models with this graph."""
-    header = model.header.ir_version, _notes(model.header), model.opsets
-    description = header, _describe(model.functions), _describe(model.graph)
-    key = hashlib.sha256(ascii(description).encode()).digest()
-    with _lock:
-        return _templates.get(key) or _templates.setdefault(key, Template(model))
-
-
-def _describe(value: Any) -> Any:
-    """`value` as plain data whose text tells it from any other."""
-    if isinstance(value, (int, float, str)):
-        return value
-    if isinstance(value, (list, tuple)):
-        return [_describe(item) for item in value]
-    if isinstance(value, Graph):
-        return _describe_graph(value)
-    if isinstance(value, np.ndarray):
-        value = Constant("", value)
-    if isinstance(value, Constant):
-        if isinstance(value.weight, ProtoWeight):
-            return value.weight.proto.SerializeToString(deterministic=True)
-        return value.dtype.name, value.weight.shape, value.weight.digest()
-    return value.SerializeToString(deterministic=True) if isinstance(value, Message) else value
-
-
-def _describe_graph(graph: Graph) -> Any:
-    def attribute(op: str, name: str, value: Any) -> Any:
-        is_slot = (op, name) == ("Constant", "value") and isinstance(value, Constant) and _is_large(value)
-        return _describe_tensor(value) if is_slot else _describe(value)
-
-    nodes = [
-        (
-            (node.op, node.domain, node.name, node.proto and node.proto.overload, node.metadata),
-            [tensor.name for tensor in node.inputs],
-            [_describe_tensor(tensor) for tensor in node.outputs],
-            [(name, attribute(node.op, name, value)) for name, value in node.attrs.items()],
-        )
-        for node in graph.nodes
-    ]
-    tensors = [[_describe_tensor(t) for t in group] for group in (graph.inputs, graph.initializers, graph.outputs)]
-    declared = graph.proto and [info.SerializeToString() for info in graph.proto.value_info if info.metadata_props]
-    return nodes, tensors, declared, graph.proto and _describe(list(graph.proto.metadata_props))
-
-
-def _describe_tensor(tensor: Tensor) -> Any:
-    if isinstance(tensor, Constant):
-        return tensor.name, tensor.dtype.name, tensor.weight.shape, tensor.metadata
-    dtype = None if tensor.dtype is None else str(tensor.dtype)
-    return tensor.name, dtype, tensor.shape, tensor.proto and tensor.proto.SerializeToString()
-
-
-def _notes(header: onnx.ModelProto) -> list[tuple[str, str]]:
-    """Suture's own metadata. The rest tells variants apart, and no pass reads it."""
-    return [(entry.key, entry.value) for entry in header.metadata_props if entry.key.startswith("suture.")]

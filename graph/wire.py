@@ -79,6 +79,11 @@ def _replace_raw_data(
     return [*pieces, data[copied:end]]
 
 
+def delimited(number: int, body: bytes) -> bytes:
+    """A serialized string or bytes field."""
+    return b"".join(_field(number, [memoryview(body)]))  # type: ignore[arg-type]
+
+
 def _field(number: int, body: list[Piece]) -> list[Piece]:
     return [memoryview(_varint(number << 3 | _DELIMITED) + _varint(sum(piece.nbytes for piece in body))), *body]
 

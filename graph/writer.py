@@ -1,6 +1,6 @@
 """The IR to ONNX messages. Whatever a pass has not changed is written as it was read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from . import dtypes, protos
 from .ir import Constant, Graph, Model, Node, Tensor
+from .messages import copy_fields
 from .weights import ProtoWeight, SparseWeight, Weight
 
 _DATA_FIELDS = {"raw_data", "external_data", "data_location", "dims", "data_type"} | {
@@ -34,7 +35,7 @@ class Writer:
 
     def graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
         source = graph.proto or onnx.GraphProto()
-        _copy_fields(source, proto, ("name", "doc_string", "quantization_annotation", "metadata_props"))
+        copy_fields(source, proto, ("name", "doc_string", "quantization_annotation", "metadata_props"))
         _assign(proto, name=graph.name)
         for tensor in graph.initializers:
             if isinstance(tensor.weight, SparseWeight):
@@ -59,7 +60,7 @@ class Writer:
     def node(self, node: Node, proto: onnx.NodeProto) -> None:
         originals: dict[str, AttributeProto] = {}
         if node.proto is not None:
-            _copy_fields(node.proto, proto, ("name", "domain", "overload", "doc_string", "device_configurations"))
+            copy_fields(node.proto, proto, ("name", "domain", "overload", "doc_string", "device_configurations"))
             originals = {attribute.name: attribute for attribute in node.proto.attribute}
         proto.op_type = node.op
         _assign(proto, name=node.name)
@@ -73,7 +74,7 @@ class Writer:
 
     def constant(self, tensor: Constant, proto: onnx.TensorProto) -> None:
         if tensor.proto is not None:
-            _copy_fields(tensor.proto, proto, ("name", "doc_string", "segment"))
+            copy_fields(tensor.proto, proto, ("name", "doc_string", "segment"))
         _assign(proto, name=tensor.name)
         _add_metadata(proto, tensor.metadata)
         if tensor.proto is not None and tensor.proto.HasField("data_location"):
@@ -86,9 +87,9 @@ class Writer:
             describe(weight, proto)
             proto.data_location = onnx.TensorProto.EXTERNAL
         elif isinstance(weight, ProtoWeight):
-            _copy_fields(weight.proto, proto, _DATA_FIELDS)
+            copy_fields(weight.proto, proto, _DATA_FIELDS)
         elif weight.dtype == object:
-            _copy_fields(numpy_helper.from_array(weight.load()), proto, _DATA_FIELDS)
+            copy_fields(numpy_helper.from_array(weight.load()), proto, _DATA_FIELDS)
         else:
             describe(weight, proto)
             proto.raw_data = weight.tobytes()
@@ -110,7 +111,7 @@ class Writer:
             is_empty = isinstance(value, (list, tuple)) and not value
             proto.CopyFrom(helper.make_attribute(name, value, attr_type=AttributeProto.INTS if is_empty else None))
         if original is not None:
-            _assign(proto, doc_string=original.doc_string)
+            copy_fields(original, proto, ("doc_string",))
 
 
 def describe(weight: Weight, proto: onnx.TensorProto) -> None:
@@ -132,15 +133,6 @@ def _value_info(tensor: Tensor, declared: onnx.ValueInfoProto | None) -> onnx.Va
     if source is None or stated[0] != current[0] or (stated != current and not isinstance(tensor, Constant)):
         info.type.CopyFrom(protos.type_proto(*current))
     return info
-
-
-def _copy_fields(source: Any, target: Any, names: Iterable[str]) -> None:
-    for field, value in source.ListFields():
-        if field.name in names:
-            if isinstance(value, (str, bytes, int)):
-                setattr(target, field.name, value)
-            else:
-                getattr(target, field.name).MergeFrom(value)
 
 
 def _assign(proto: Any, **fields: str) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 from ..graph import Model
 from ..graph.aliases import is_alias
 from ..graph.files import MappedFile
-from ..graph.templates import Derivation, Template, shared_template, slots
+from ..graph.loading import ModelSource, load
+from ..graph.templates import Derivation, Template, slots, weights_of
+from ..graph.variants import Variant, as_variant
 from ..graph.weights import ArrayWeight, FileWeight, SparseWeight, Weight
 from ..passes import Pass, Pipeline
 from .cache import Cache
@@ -42,7 +44,7 @@ class _State:
     """
 
     source: Template
-    weights: Sequence[Weight]
+    weights: list[Weight]
     passed: Template
     kept: Derivation[Template] | None
     tuned: Derivation[_Tuned]
@@ -58,7 +60,7 @@ class Binding:
 
     def __init__(
         self,
-        source: Model,
+        source: ModelSource,
         initializers: Supplied | None,
         pipeline: Pipeline,
         compiler: Compiler,
@@ -71,9 +73,12 @@ class Binding:
         self._may_skip_passes = dump_dir is None and all(map(_is_ours, pipeline))
         self._context = compiler.settings, None if dump_dir is None else object()
         self._swap_lock = threading.Lock()
-        if values := named_values(initializers):
-            supply(source := source.copy(), values)
-        self._state = self._bind(*self._split(source), None)
+        self._state = self._bind(*self._supply(*self._split(source), named_values(initializers)), None)
+
+    @property
+    def source(self) -> Model:
+        """The model before the passes, without the values of its weights."""
+        return self._state.source.model
 
     @property
     def model(self) -> Model:
@@ -107,23 +112,24 @@ class Binding:
         values = named_values(initializers)
         with self._swap_lock:
             state = self._state
-            source, model = state.source, state.source.model
+            model = state.source.model
             aliases = [node.outputs[0].name for node in model.graph.nodes if is_alias(node)]
             check_names(values, {*model.initializers, *aliases}, model.required_inputs)
-            if aliases:
-                supply(model := source.filled(state.weights), values)
-                source, weights = self._split(model)
-            else:
-                own = {tensor for graph in model.graph.walk() for tensor in graph.initializers}
-                weights = [
-                    borrow(tensor, values[tensor.name]) if tensor.name in values and tensor in own else weight
-                    for tensor, weight in zip(source.slots, state.weights)
-                ]
-            self._state = self._bind(source, weights, state)
+            self._state = self._bind(*self._supply(state.source, state.weights, values), state)
 
-    def _split(self, model: Model) -> tuple[Template, list[Weight]]:
-        template = shared_template(model) if self._may_skip_passes else Template(model)
-        return template, _weights_of(model)
+    def _split(self, source: ModelSource) -> Variant:
+        if self._may_skip_passes:
+            return as_variant(source)
+        return Template(model := load(source)), weights_of(model)
+
+    def _supply(self, source: Template, weights: list[Weight], values: Mapping[str, Any]) -> Variant:
+        model = source.model
+        named = {tensor for graph in model.graph.walk() for tensor in graph.initializers if tensor.name in values}
+        if len({tensor.name for tensor in named}) < len(values) or (values and any(map(is_alias, model.graph.nodes))):
+            supply(model := source.filled(weights), values)  # the graph may change
+            return self._split(model)
+        pairs = zip(source.slots, weights)
+        return source, [borrow(tensor, values[tensor.name]) if tensor in named else weight for tensor, weight in pairs]
 
     def _bind(self, source: Template, weights: Sequence[Weight], earlier: _State | None) -> _State:
         kept = None
@@ -142,19 +148,14 @@ class Binding:
         held = [placed.get(weight) or _detached(weight) for weight in weights]
         return _State(source, held, passed, kept, tuned, arguments)
 
-    def _run_passes(self, model: Model, dump_dir: Any = None) -> tuple[Template, list[Weight]]:
-        result = self._pipeline.run(model, dump_dir)
-        return shared_template(result), _weights_of(result)
+    def _run_passes(self, model: Model, dump_dir: Any = None) -> Variant:
+        return as_variant(self._pipeline.run(model, dump_dir))
 
     def _tune(self, model: Model) -> tuple[_Tuned, list[Weight]]:
         tuner = Tuner(model, self._compiler.target, dump_dir=self._dump_dir)
         for tensor in set(slots(tuner.general.model)) - set(tuner.general.weights):
             tensor.weight.load()  # what is not an argument is read while tracing
         return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.general.weights]
-
-
-def _weights_of(model: Model) -> list[Weight]:
-    return [tensor.weight for tensor in slots(model)]
 
 
 def _is_ours(step: Pass) -> bool:

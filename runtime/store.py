@@ -1,9 +1,11 @@
 """The weights on devices, shared by everything in the process: equal weights are one buffer."""
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,10 @@ from ..graph.errors import ModelError
 from ..graph.files import MappedFile
 from ..graph.weights import ArrayWeight, FileWeight, Weight
 from .devices import Device, put
+
+_MIN_MAPPED_BYTES = 1 << 14  # copying less costs less than watching the file
+_THREADED_BYTES = 1 << 20
+_THREADS = min(os.cpu_count() or 1, 8)
 
 
 class _DeviceWeight(Weight):
@@ -45,7 +51,11 @@ class _Buffer:
         if weight.dtype == object:  # strings stay on the host
             self.array = weight.load_aligned()
             self.weight: Weight = ArrayWeight(self.array)
-        elif device.platform != "cpu" or is_packed(weight.dtype):
+        elif is_packed(weight.dtype):  # device_put leaves these unpacked, which executables refuse
+            with jax.default_device(device):
+                self.array = jax.numpy.asarray(weight.load_aligned())
+            self.weight = _DeviceWeight(self.array)
+        elif device.platform != "cpu":
             self.array = jax.block_until_ready(put(weight.load_aligned(), device))
             self.weight = _DeviceWeight(self.array)
         elif isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile) and weight.can_be_used_in_place:
@@ -70,10 +80,18 @@ class _Family:
 
 _lock = threading.Lock()
 _families: weakref.WeakValueDictionary[Hashable, _Family] = weakref.WeakValueDictionary()
+_in_place: weakref.WeakValueDictionary[Hashable, _Buffer] = weakref.WeakValueDictionary()
 _users: "weakref.WeakSet[DeviceWeights]" = weakref.WeakSet()
 
 
 def _buffer_for(weight: Weight, device: Device) -> _Buffer:
+    place = None
+    if isinstance(weight, FileWeight):
+        place = device, weight.file, weight.offset, weight.dtype, weight.shape
+        if (buffer := _in_place.get(place)) and buffer.is_intact:
+            return buffer
+    if weight.nbytes < _MIN_MAPPED_BYTES:
+        weight = ArrayWeight(weight.load_aligned())
     key = device, fingerprint(weight)
     with _lock:
         family = _families.setdefault(key, _Family())
@@ -82,6 +100,8 @@ def _buffer_for(weight: Weight, device: Device) -> _Buffer:
         if (equal := find_equal(weight, list(buffers))) is not None:
             return buffers[equal]
         family.buffers.add(buffer := _Buffer(weight, device, family))
+        if buffer.file:
+            _in_place[place] = buffer
         return buffer
 
 
@@ -107,9 +127,12 @@ class DeviceWeights:
     def __init__(self, weights: Mapping[str, Weight], device: Device, earlier: "DeviceWeights | None" = None) -> None:
         self._device = device
         uses = {use.weight: use for use in earlier._uses.values()} if earlier else {}
-        for weight in weights.values():
-            if weight not in uses:
-                uses[weight] = self._use(weight)
+        new = sorted(dict.fromkeys(w for w in weights.values() if w not in uses), key=lambda weight: -weight.nbytes)
+        large = [weight for weight in new if weight.nbytes >= _THREADED_BYTES]
+        with ThreadPoolExecutor(_THREADS) as pool:  # comparing and copying release the interpreter's lock
+            pending = pool.map(self._use, large)
+            uses.update((weight, self._use(weight)) for weight in new[len(large) :])
+            uses.update(zip(large, pending))
         self._hold({name: uses[weight] for name, weight in weights.items()})
         with _lock:
             _users.add(self)

@@ -14,7 +14,7 @@ from ..graph.listing import type_text
 from ..graph.memory import aligned_copy
 from ..graph.safetensors import read_safetensors
 from ..graph.weights import BUFFER, ROLE, ArrayWeight, ForwardedWeight, Weight
-from .inputs import as_array
+from .inputs import check_array
 
 # Arrays by name, such as a state dict; the path of a safetensors file; or a torch.nn.Module.
 Supplied = Mapping[str, Any] | str | os.PathLike[str] | Any
@@ -98,13 +98,12 @@ def check_names(values: Mapping[str, Any], known: Collection[str], inputs: Colle
 
 def borrow(tensor: Tensor, value: Any) -> Borrowed:
     """`value`, checked against `tensor`."""
-    weight = value if isinstance(value, Weight) else ArrayWeight(np.asarray(as_array(value, tensor.dtype)))
-    if tensor.dtype == object and weight.dtype.kind == "U":
-        weight = ArrayWeight(weight.load().astype(object))
-    if weight.dtype != tensor.dtype or (tensor.shape is not None and weight.shape != tuple(tensor.shape)):
-        expected = type_text(tensor)
-        raise InputError(f"initializer {tensor.name!r}: expected {expected}, found {weight.dtype}{list(weight.shape)}")
-    return Borrowed(weight)
+    if not isinstance(value, Weight):
+        return Borrowed(ArrayWeight(np.asarray(check_array(tensor, value, "initializer"))))
+    if value.dtype != tensor.dtype or (tensor.shape is not None and value.shape != tuple(tensor.shape)):
+        found = f"{value.dtype}{list(value.shape)}"
+        raise InputError(f"initializer {tensor.name!r}: expected {type_text(tensor)}, found {found}")
+    return Borrowed(value)
 
 
 def _may_be_weight(tensor: Tensor) -> bool:
