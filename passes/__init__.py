@@ -3,6 +3,7 @@
 from .assign_streams import AssignStreams
 from .base import Pass
 from .channels_last import ChannelsLast
+from .expose import Expose
 from .fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
@@ -19,6 +20,7 @@ from .untie import Untie
 __all__ = [
     "AssignStreams",
     "ChannelsLast",
+    "Expose",
     "FuseAttention",
     "Gradient",
     "InferenceMode",
