@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import backend, passes
+    from . import backend, debug, passes
     from .extending import gradient, lowers
     from .graph import Model
     from .graph.errors import SutureError
@@ -25,6 +25,7 @@ __all__ = [
     "backend",
     "compile",
     "compile_for",
+    "debug",
     "gradient",
     "load",
     "lowers",
@@ -37,6 +38,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "debug": "debug:",
     "compile_for": "runtime.targets:compile_for",
     "save_together": "graph.saving:save_together",
     "weight_memory": "runtime.store:weight_memory",
