@@ -56,6 +56,7 @@ class TraceTimeValues:
         nodes: The nodes that lead to an operand which a rule needs to know, from shapes, sizes and constants alone.
         initializers: The small initializers that are compiled in, and the strings. All others are arguments.
         inputs: The graph inputs that give such an operand, like a fed Reshape target.
+        offsets: Those that give only the bounds of a window, like a Slice's. It is enough to know the window's size.
         awaited: For a node, those of these operands that depend on data.
     """
 
@@ -70,43 +71,47 @@ class TraceTimeValues:
         self.nodes: set[Node] = set()
         self.initializers: set[Tensor] = {t for t in graph.initializers if t.dtype == object}
         self.initializers |= (shape_constants(model) | attention_constants(model)) & small
-        self.inputs: set[Tensor] = set()
-        self._fed = set(model.required_inputs)
         nodes = list(_in_running_order(graph.nodes))
-        needed = {tensor for node in nodes for tensor in _operands(node, "known")}
+        needed = {node: _operands(node, "known") for node in nodes}
         constant, from_settings = _derivable(nodes, small), _derivable(nodes, settings)
-        fed = _derivable(nodes, settings | {t for t in self._fed if t in needed or _may_be_shape(t)})
-        self._collect(needed & (constant | fed) | {t for n in nodes for t in _operands(n, "hints")} & from_settings)
-        self.awaited = {
-            node: tensors
-            for node in nodes
-            if (tensors := [t for t in _operands(node, "known") if t not in constant and t not in fed])
-        }
+        self._collect({t for tensors in needed.values() for t in tensors} & constant)
+        self._collect({t for node in nodes for t in _operands(node, "hints")} & from_settings)
+
+        windows = {n for n in nodes if n.kind in TRACED_RULES and _trigger(n) not in constant}
+        sizes = {t for node in nodes if node not in windows for t in needed[node]}
+        offsets = {t for node in windows for t in needed[node]}
+        shapes = {t for t in model.required_inputs if t in sizes or t in offsets or _may_be_shape(t)}
+        fed = _derivable(nodes, settings | shapes)
+        self.inputs = self._collect(sizes & fed) & shapes
+        self.offsets = self._collect(offsets & fed) & shapes
+
+        given = constant | _derivable(nodes, settings | self.inputs)
+        self.awaited = {node: tensors for node in nodes if (tensors := [t for t in needed[node] if t not in given])}
         # Once a cut has fetched a size, what the graph derives from it must be known too.
         arithmetic = size_arithmetic([tensor for tensors in self.awaited.values() for tensor in tensors])
         self._collect({tensor for node in arithmetic for tensor in node.inputs} & from_settings)
         self.nodes |= arithmetic
-        self.inputs |= self.initializers.intersection(graph.inputs) - {t for t in graph.inputs if t.dtype == object}
+        self.inputs |= {tensor for tensor in graph.inputs if tensor in self.initializers and tensor.dtype != object}
 
-    def _collect(self, wanted: set[Tensor]) -> None:
-        pending = list(wanted)
+    def _collect(self, wanted: set[Tensor]) -> set[Tensor]:
+        """Adds what `wanted` is computed from, and returns the graph inputs among that."""
+        inputs, pending = set(), list(wanted)
         while pending:
             tensor = pending.pop()
             if isinstance(tensor, Constant):
                 self.initializers.add(tensor)
-            elif tensor in self._fed:
-                self.inputs.add(tensor)
-            elif (node := tensor.producer) is not None and node not in self.nodes:
+            elif (node := tensor.producer) is None:
+                inputs.add(tensor)
+            elif node not in self.nodes:
                 self.nodes.add(node)
                 if node.kind not in _READS_ONLY_THE_SHAPE:
                     pending += node.reads()
+        return inputs
 
     def sizes_for(self, node: Node) -> list[Tensor]:
-        """The awaited operands that decide the node's shapes. The start of a Slice only says where it reads."""
+        """The awaited operands that decide the node's shapes. Where a window starts does not."""
         awaited = self.awaited.get(node, [])
-        if node.kind in TRACED_RULES and node.inputs[TRACED_RULES[node.kind][0]] in awaited:
-            return []
-        return awaited
+        return [] if node.kind in TRACED_RULES and _trigger(node) in awaited else awaited
 
 
 def size_arithmetic(tensors: Collection[Tensor], among: Collection[Node] | None = None) -> set[Node]:
@@ -119,6 +124,10 @@ def size_arithmetic(tensors: Collection[Tensor], among: Collection[Node] | None 
             found.add(node)
             pending += node.inputs
     return found
+
+
+def _trigger(node: Node) -> Tensor:
+    return node.inputs[TRACED_RULES[node.kind][0]]
 
 
 def _operands(node: Node, role: str) -> list[Tensor]:

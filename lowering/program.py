@@ -116,7 +116,7 @@ class Program:
         self.compiled_in: dict[Tensor, np.ndarray] = {
             tensor: tensor.values for tensor in model.graph.initializers if tensor in early.initializers
         }
-        self.known_inputs = {tensor.name for tensor in early.inputs}
+        self.known_inputs = {tensor.name for tensor in early.inputs | early.offsets}
         self.defaults = {
             tensor: Known(self.compiled_in[tensor]) for tensor in early.inputs if tensor in self.compiled_in
         }

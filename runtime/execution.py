@@ -21,23 +21,25 @@ def execute(
     compiler: Compiler, program: Program, weights: Mapping[str, Any], inputs: Mapping[str, Any], key: Any = None
 ) -> dict[str, Any]:
     """The program's outputs. It is one executable unless a shape depends on data, or a node needs the host."""
-    values: dict[Tensor, Any] = dict(program.defaults)
+    schedule, graph = program.schedule, program.model.graph
+    values: dict[Tensor, Any] = {**program.defaults}
     overrides = {}
-    for tensor in program.model.graph.inputs:
+    for tensor in graph.inputs:
         if (name := tensor.name) not in inputs:
             continue
-        if tensor in program.schedule.weights:
+        if tensor in schedule.weights:
             overrides[name] = inputs[name]
         else:
-            values[tensor] = Known(inputs[name]) if name in program.known_inputs else inputs[name]
+            values[tensor] = Known(inputs[name]) if tensor in schedule.early.inputs else inputs[name]
     run = _Run(compiler, program, {**weights, **overrides} if overrides else weights)
-    values = run.to_end(program.schedule, values, key)
-    if program.schedule.writes_outputs and not run.was_cut:
-        return {tensor.name: values[tensor] for tensor in program.model.graph.outputs}
-    return {tensor.name: run.on_device(run.read(tensor, values)) for tensor in program.model.graph.outputs}
+    values = run.to_end(schedule, values, key)
+    if schedule.writes_outputs and not run.was_cut:
+        return {tensor.name: values[tensor] for tensor in graph.outputs}
+    return {tensor.name: run.on_device(run.read(tensor, values)) for tensor in graph.outputs}
 
 
 def mark_known(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """`inputs` for tracing the program whole, where no cut could fetch a fed shape."""
     return {name: Known(value) if name in program.known_inputs else value for name, value in inputs.items()}
 
 
@@ -130,6 +132,7 @@ class _CompiledBody(Body):
 
 
 def _type_of(value: Any) -> Hashable:
-    if isinstance(value, Known) or value is None:
-        return value
-    return tuple(map(_type_of, value)) if isinstance(value, list) else (value.shape, value.dtype)
+    try:
+        return value.shape, value.dtype
+    except AttributeError:
+        return tuple(map(_type_of, value)) if isinstance(value, list) else value  # None, or Known

@@ -1,13 +1,14 @@
 """Ops whose output size depends on data. Each computes that size, and asks to know it, which cuts the graph."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..context import Array, is_known, known, measured
-from ..registry import lowers
+from ..registry import RULES, lowers
 
 
 def _true_positions(mask: Array) -> Array:
@@ -124,3 +125,13 @@ def moving_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps
         else:
             x = jnp.take(x, starts[k] + step * jnp.arange(length), axis)
     return x
+
+
+@lowers("Range", known=["delta"], if_traced="start")
+def moving_range(start: Array, limit: Array, delta: Array, **attrs: Any) -> Array:
+    """Asks only for the count, so that positions may start anywhere without a compile."""
+    if start.dtype.kind != "i" or not delta:
+        return RULES["Range"].function(jnp, known(start), known(limit), delta, **attrs)
+    start, delta = start.reshape(()), delta.reshape(())
+    count = known((-((start.astype(np.int64) - limit.reshape(())) // delta)).clip(0))
+    return start + delta * jnp.arange(count.item(), dtype=start.dtype)

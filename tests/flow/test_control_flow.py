@@ -249,3 +249,28 @@ def test_gradient_through_a_fed_trip_count(body):
         high, low = (forward.run(None, {"most": most, "x": x + sign * step})[0] for sign in (1, -1))
         (found,) = backward.run(["x_grad"], {"most": most, "x": x, "y_grad": np.float32([1])})
         np.testing.assert_allclose(found @ step, (high - low) / 2, rtol=2e-2)
+
+
+def test_loops_that_compute_or_capture_a_shape():
+    model = parse(
+        """g (float[n] x, float[2] wanted) => (float[a, b] y, float[c, d] z) {
+            size = Shape(x)
+            rows = Loop(two, yes, size) <body = b (int64 i, bool c, int64[1] v) => (bool go, int64[1] u) {
+                go = Identity(c)
+                u = Div(v, two)
+            }>
+            shape = Concat<axis = 0>(rows, rest)
+            y = Reshape(x, shape)
+            other = Cast<to = 7>(wanted)
+            first = Reshape(x, other)
+            z = Loop(two, yes, first) <body = b2 (int64 j, bool c2, float[c, d] p) => (bool go2, float[c, d] q) {
+                go2 = Identity(c2)
+                again = Reshape(x, other)
+                q = Mul(p, again)
+            }>
+        }""",
+        two=np.int64(2),
+        yes=YES,
+        rest=np.array([-1]),
+    )
+    assert compare(model, {"x": normal(12), "wanted": np.float32([2, 6])}).compile_count == 2

@@ -106,18 +106,27 @@ def test_a_slice_whose_bounds_are_data(starts, ends, steps):
     compare(SLICE, {"x": normal(5, 4), "a": np.float32(starts), "b": np.float32(ends), "steps": np.array(steps)})
 
 
-def test_a_moving_window_does_not_compile_again():
-    feeds = [
-        {"x": normal(5, 4), "a": np.float32([0, k]), "b": np.float32([4, k + 2]), "steps": [1, 1]} for k in range(4)
-    ]
-    assert compare(SLICE, *feeds).compile_count == 2
+def test_a_fed_offset_does_not_compile_again():
+    model = parse(
+        """g (float[9, 2] x, int64 offset) => (float[n, 2] window, int64[m] positions) {
+            limit = Add(offset, three)
+            positions = Range(offset, limit, two)
+            start = Unsqueeze(offset, zero)
+            end = Unsqueeze(limit, zero)
+            window = Slice(x, start, end)
+        }""",
+        zero=np.array([0]),
+        two=np.int64(2),
+        three=np.int64(3),
+    )
+    session = compare(model, *({"x": normal(9, 2), "offset": offset} for offset in range(7)))
+    assert session.compile_count == 2
+    assert session({"x": normal(9, 2), "offset": 8})["window"].shape == (1, 2)
 
 
 @pytest.mark.parametrize("attributes", ["sorted = 1", "sorted = 0", "axis = 0, sorted = 0", "axis = -1"])
 def test_unique(attributes):
-    model = parse(
-        f"g (float[6, 2] x) => (y, int64[a] i, int64[b] j, int64[c] n) {{ y, i, j, n = Unique<{attributes}>(x) }}"
-    )
+    model = parse(f"g (float[6, 2] x) => (y, i, j, n) {{ y, i, j, n = Unique<{attributes}>(x) }}")
     compare(model, *({"x": np.random.default_rng(k).integers(0, 2 + k, (6, 2)).astype(np.float32)} for k in range(2)))
 
 
