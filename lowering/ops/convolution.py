@@ -11,7 +11,7 @@ import numpy as np
 
 from ..context import Array, current
 from ..registry import lowers
-from .numerics import per_channel
+from .numerics import per_channel, widened
 from .windows import Window, halves
 
 
@@ -22,9 +22,18 @@ def _is_pointwise(window: Window) -> bool:
 def _pointwise(x: Array, w: Array, strides: Sequence[int]) -> Array:
     """A 1x1 convolution as a matrix product, for which XLA has much better CPU kernels."""
     x = jax.lax.slice(x, [0] * x.ndim, x.shape, (1, 1, *strides))
-    columns = jax.lax.collapse(x, 2)
-    rows = jnp.broadcast_to(w.reshape(w.shape[:2]), (len(x), *w.shape[:2]))
-    return jnp.einsum("noc,ncs->nos", rows, columns).reshape(len(x), len(w), *x.shape[2:])
+    rows, columns = w.reshape(w.shape[:2]), jax.lax.collapse(x, 2)
+    if columns.shape[2] > columns.shape[1]:  # copying the weights for each example beats transposing the images
+        y = jnp.einsum("noc,ncs->nos", jnp.broadcast_to(rows, (len(x), *rows.shape)), columns)
+    else:
+        y = jnp.einsum("oc,ncs->nos", rows, columns)
+    return y.reshape(len(x), len(w), *x.shape[2:])
+
+
+def _depthwise(x: Array, w: Array, window: Window) -> Array:
+    """A convolution of each channel alone, as a weighted sum of shifted images. XLA's CPU kernel is far slower."""
+    views = window.views(widened(x), 0)
+    return sum(view * per_channel(w[:, 0, *tap], x) for tap, view in views.items()).astype(x.dtype)
 
 
 @lowers("Conv")
@@ -34,8 +43,11 @@ def conv(x: Array, w: Array, bias: Array = None, *, group: int = 1, kernel_shape
         raise ValueError(f"expected {w.shape[1] * group} input channels, found {x.shape[1]}")
     if 0 in window.output_sizes(x.shape[2:]):
         raise ValueError(f"the kernel spans {window.spans}, which is more than the padded input")
-    if group == 1 and _is_pointwise(window) and current().target.platform == "cpu":
+    on_cpu = current().target.platform == "cpu"
+    if on_cpu and group == 1 and _is_pointwise(window):
         y = _pointwise(x, w, window.strides)
+    elif on_cpu and group == len(w) == x.shape[1] and window.is_small:
+        y = _depthwise(x, w, window)
     else:
         y = jax.lax.conv_general_dilated(
             x, w, window.strides, window.padding, rhs_dilation=window.dilations, feature_group_count=group

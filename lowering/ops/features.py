@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
+from ..context import Array, require
 from ..registry import lowers
 from .indexing import require_within
 from .numerics import chosen, root
@@ -20,6 +20,10 @@ POST_TRANSFORMS = {
     "PROBIT": jax.scipy.special.ndtri,
 }
 _LISTED_TYPES = {"floats": np.float32, "int64s": np.int64}
+
+
+def post_transformed(scores: Array, name: str) -> Array:
+    return chosen("post_transform", name, POST_TRANSFORMS)(scores)
 
 
 def find(keys: np.ndarray, values: Array) -> Array:
@@ -96,45 +100,36 @@ def linear_regressor(
 ) -> Array:
     weights = np.array(coefficients, np.float32).reshape(targets, -1)
     scores = jnp.atleast_2d(x).astype(np.float32) @ weights.T + np.array(intercepts, np.float32)
-    return chosen("post_transform", post_transform, POST_TRANSFORMS)(scores)
+    return post_transformed(scores, post_transform)
 
 
-def _match(grams: np.ndarray, tokens: Sequence[Array]) -> Array:
-    """Which row of `grams` each n-gram is, or -1. It narrows the candidates down one token at a time."""
-    prefixes, found = np.zeros(len(grams), np.int64), jnp.zeros(tokens[0].shape, np.int64)
-    for column, token in zip(grams.T, tokens):
-        vocabulary, ids = np.unique(column, return_inverse=True)
-        longer, prefixes = np.unique(prefixes * len(vocabulary) + ids, return_inverse=True)
-        token_id = find(vocabulary, token)
-        found = find(longer, jnp.where(token_id < 0, -1, found * len(vocabulary) + token_id))
-    return find(prefixes, found)
+def classify(scores: Array, labels: Sequence[int], post_transform: str) -> tuple[Array, Array]:
+    """The best label of each example, and the transformed scores."""
+    return jnp.array(labels, np.int64)[scores.argmax(1)], post_transformed(scores, post_transform)
 
 
-@lowers("TfIdfVectorizer")
-def tf_idf_vectorizer(
-    x: Array,
-    *,
-    max_gram_length: int,
-    max_skip_count: int,
-    min_gram_length: int,
-    mode: str,
-    ngram_counts: list[int],
-    ngram_indexes: list[int],
-    pool_int64s: list[int],
-    weights: list[float] | None = None,
-) -> Array:
-    rows = jnp.atleast_2d(x).astype(np.int64)
-    counts, first = jnp.zeros((len(rows), len(ngram_indexes)), np.float32), 0
-    for n, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):
-        grams = pool.reshape(-1, n)
-        for gap in range(1, 2 if n == 1 else max_skip_count + 2):
-            starts = rows.shape[1] - (n - 1) * gap
-            if grams.size and starts > 0 and min_gram_length <= n <= max_gram_length:
-                found = _match(grams, [rows[:, k * gap : k * gap + starts] for k in range(n)])
-                counts = counts.at[jnp.arange(len(rows))[:, None], first + found].add((found >= 0).astype(np.float32))
-        first += len(grams)
-    columns = np.array(ngram_indexes)
-    counts = jnp.zeros((len(rows), columns.max() + 1), np.float32).at[:, columns].add(counts)
-    weight = np.array(weights or 1, np.float32)
-    scores = chosen("mode", mode, {"TF": counts, "IDF": jnp.minimum(counts, 1) * weight, "TFIDF": counts * weight})
-    return scores if x.ndim == 2 else scores[0]
+@lowers("ai.onnx.ml.LinearClassifier")
+def linear_classifier(
+    x: Array, *, classlabels_ints: Sequence[int], intercepts: Sequence[float], multi_class: int = 0, **attrs: Any
+) -> tuple[Array, Array]:
+    post_transform = attrs.pop("post_transform", "NONE")
+    scores = linear_regressor(x, intercepts=intercepts, targets=len(intercepts), **attrs)
+    if len(intercepts) == 1:  # the margin of the second class
+        scores = jnp.concatenate([-scores, scores], 1)
+    return classify(scores, classlabels_ints, post_transform)
+
+
+@lowers("ai.onnx.ml.OneHotEncoder")
+def one_hot_encoder(x: Array, *, cats_int64s: Sequence[int], zeros: int = 1) -> Array:
+    categories = x.astype(np.int64).ravel()
+    found = find(np.array(cats_int64s), categories)
+    if not zeros and x.size:
+        require((found >= 0).all(), "{} is not one of the categories", categories[found.argmin()])
+    return jax.nn.one_hot(found.reshape(x.shape), len(cats_int64s), dtype=np.float32)
+
+
+@lowers("ai.onnx.ml.FeatureVectorizer")
+def feature_vectorizer(*features: Array, inputdimensions: Sequence[int]) -> Array:
+    rows = [jax.lax.collapse(jnp.atleast_2d(x), 1).astype(np.float32) for x in features]
+    fitted = [jnp.pad(x, [(0, 0), (0, width)])[:, :width] for x, width in zip(rows, inputdimensions, strict=True)]
+    return jnp.concatenate(fitted, 1)

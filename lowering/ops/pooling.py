@@ -1,5 +1,6 @@
 """Pools."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from ...graph import Node
 from ..context import Array
 from ..registry import lowers
 from .indexing import require_within
-from .numerics import along, lowest, root, rounds_once
+from .numerics import along, lowest, per_channel, root, rounds_once
 from .windows import Window
 
 
@@ -41,15 +42,24 @@ def _spatial_axes(x: Array) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-def _first_maxima(x: Array, window: Window) -> Array:
-    """The position in the flattened `x` of each window's first maximum."""
+def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Of two values with their positions, the larger, or else the earlier."""
+    keeps_a = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    return jnp.where(keeps_a, a[0], b[0]), jnp.where(keeps_a, a[1], b[1])
 
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        first = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-        return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
 
-    operands = jax.lax.stop_gradient(x), jnp.arange(x.size, dtype=np.int64).reshape(x.shape)
-    return _slide(operands, (np.array(lowest(x.dtype), x.dtype), np.int64(x.size)), better, window)[1]
+def _first_maxima(x: Array, window: Window) -> tuple[Array, Array]:
+    """Each window's first maximum, and its position within its channel."""
+    area, nothing = math.prod(x.shape[2:]), lowest(x.dtype)
+    positions = jnp.arange(area, dtype=np.int32 if area < 2**31 else np.int64).reshape(1, 1, *x.shape[2:])
+    if window.is_small and 0 not in window.output_sizes(x.shape[2:]):
+        candidates = zip(window.views(x, nothing).values(), window.views(positions, area).values())
+        maxima, found = functools.reduce(_better, candidates)
+        return maxima, jnp.broadcast_to(found, maxima.shape)
+    operands = jax.lax.stop_gradient(x), jnp.broadcast_to(positions, x.shape)
+    _, found = _slide(operands, (np.array(nothing, x.dtype), np.array(area, positions.dtype)), _better, window)
+    maxima = jnp.take_along_axis(jax.lax.collapse(x, 2), jax.lax.collapse(found, 2), 2, "fill", nothing)
+    return maxima.reshape(found.shape), found
 
 
 @lowers("MaxPool")
@@ -57,12 +67,11 @@ def max_pool(x: Array, *, node: Node, storage_order: int = 0, **geometry: Any) -
     window = _window(x, **geometry)
     if len(node.outputs) == 1 and max(window.dilations) == 1:  # JAX cannot differentiate this with dilations
         return _slide(x, np.array(lowest(x.dtype), x.dtype), jax.lax.max, window)
-    indices = _first_maxima(x, window)
-    y = x.ravel().at[indices].get(mode="fill", fill_value=lowest(x.dtype))
+    (y, found), sizes = _first_maxima(x, window), x.shape[2:]
     if storage_order:
-        batch, channel, *spatial = jnp.unravel_index(indices, x.shape)
-        indices = jnp.ravel_multi_index((batch, channel, *spatial[::-1]), (*x.shape[:2], *x.shape[:1:-1]), "clip")
-    return y, indices
+        found = jnp.ravel_multi_index(jnp.unravel_index(found, sizes)[::-1], sizes[::-1], "clip")
+    channels = jnp.arange(math.prod(x.shape[:2]), dtype=np.int64).reshape(x.shape[:2])
+    return y, per_channel(channels, x) * math.prod(sizes) + found
 
 
 @lowers("AveragePool")

@@ -1,6 +1,7 @@
 """Ensembles of decision trees. Every example walks down every tree at once, one level for each step of a loop."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,13 @@ import numpy as np
 
 from ..context import Array
 from ..registry import lowers
-from .features import POST_TRANSFORMS, find
+from .features import POST_TRANSFORMS, classify, find, post_transformed
 from .numerics import chosen
 
 # In the order of TreeEnsemble's `nodes_modes`. The mode after these tests membership of a set.
 _COMPARISONS = (jnp.less_equal, jnp.less, jnp.greater_equal, jnp.greater, jnp.equal, jnp.not_equal)
 _MEMBER = len(_COMPARISONS)
+_NAMED_MODES = {f"BRANCH_{name}": mode for mode, name in enumerate(("LEQ", "LT", "GTE", "GT", "EQ", "NEQ"))}
 _AGGREGATES = {0: "average", 1: "add", 2: "min", 3: "max"}
 
 
@@ -103,3 +105,57 @@ def tree_ensemble(
     else:
         scores = scores.at[index].add(weights) / (len(tree_roots) if aggregate == "average" else 1)
     return chosen("post_transform", post_transform, dict(enumerate(POST_TRANSFORMS.values())))(scores).astype(x.dtype)
+
+
+def _numbers(attrs: dict[str, Any], name: str) -> np.ndarray:
+    return attrs.get(f"{name}_as_tensor", np.array(attrs.get(name, ()), np.float32))
+
+
+def _votes(x: Array, prefix: str, targets: int, attrs: dict[str, Any]) -> Array:
+    """The vote of each tree, as [example, tree, target], for the older ops, which list leaves among the nodes."""
+    trees = attrs["nodes_treeids"]
+    rows = {key: row for row, key in enumerate(zip(trees, attrs["nodes_nodeids"]))}
+    is_leaf = np.array(attrs["nodes_modes"]) == "LEAF"
+    references = np.where(is_leaf, ~np.arange(len(trees)), np.arange(len(trees)))
+    sides = (zip(trees, attrs[f"nodes_{side}nodeids"], is_leaf) for side in ("false", "true"))
+    children = [[0 if leaf else rows[tree, child] for tree, child, leaf in side] for side in sides]
+    branches = _Branches(
+        np.where(is_leaf, 0, attrs["nodes_featureids"]),
+        np.array([chosen("nodes_modes", mode, {**_NAMED_MODES, "LEAF": 0}) for mode in attrs["nodes_modes"]]),
+        _numbers(attrs, "nodes_values"),
+        np.array(attrs.get("nodes_missing_value_tracks_true") or [0] * len(trees), bool),
+        references[np.transpose(children)],
+        np.zeros(0),
+    )
+    weights = np.zeros((len(trees), targets), np.promote_types(x.dtype, np.float32))
+    voters = [rows[key] for key in zip(attrs[f"{prefix}_treeids"], attrs[f"{prefix}_nodeids"])]
+    np.add.at(weights, (voters, attrs[f"{prefix}_ids"]), _numbers(attrs, f"{prefix}_weights"))
+    roots = references[np.unique(trees, return_index=True)[1]]
+    return jnp.asarray(weights)[branches.leaves(jax.lax.stop_gradient(jnp.atleast_2d(x)), roots)]
+
+
+def _plus_base(scores: Array, attrs: dict[str, Any]) -> Array:
+    base = _numbers(attrs, "base_values")
+    return (scores + base if base.size else scores).astype(np.float32)
+
+
+@lowers("ai.onnx.ml.TreeEnsembleRegressor")
+def tree_ensemble_regressor(
+    x: Array, *, n_targets: int, aggregate_function: str = "SUM", post_transform: str = "NONE", **attrs: Any
+) -> Array:
+    aggregates = {"AVERAGE": jnp.mean, "SUM": jnp.sum, "MIN": jnp.min, "MAX": jnp.max}
+    scores = chosen("aggregate_function", aggregate_function, aggregates)(_votes(x, "target", n_targets, attrs), 1)
+    return post_transformed(_plus_base(scores, attrs), post_transform)
+
+
+@lowers("ai.onnx.ml.TreeEnsembleClassifier")
+def tree_ensemble_classifier(
+    x: Array, *, classlabels_int64s: list[int], post_transform: str = "NONE", **attrs: Any
+) -> tuple[Array, Array]:
+    scores = _plus_base(_votes(x, "class", len(classlabels_int64s), attrs).sum(1), attrs)
+    if len(classlabels_int64s) == 2 and len(set(attrs["class_ids"])) == 1:
+        # One score stands for the second class: a probability, or else a margin.
+        second = scores[:, attrs["class_ids"][0]]
+        is_probability = post_transform == "NONE" and (_numbers(attrs, "class_weights") >= 0).all()
+        scores = jnp.stack([1 - second if is_probability else -second, second], 1)
+    return classify(scores, classlabels_int64s, post_transform)

@@ -1,13 +1,18 @@
 """The geometry that convolutions and pools share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
+from ..context import Array
 from .numerics import along, chosen
 
 _PADS_TO_SAME_SIZE = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
+# Up to here a kernel written out tap by tap compiles quickly, and XLA fuses it into one loop.
+_MAX_UNROLLED_TAPS = 49
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,20 @@ class Window:
     @property
     def spans(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.shape, self.dilations)]
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.shape) <= _MAX_UNROLLED_TAPS
+
+    def views(self, x: Array, fill: float) -> dict[tuple[int, ...], Array]:
+        """For each tap of the kernel, in order, the element of `x` that it reads in every window."""
+        padded = jax.lax.pad(x, np.array(fill, x.dtype), [(0, 0, 0)] * 2 + [(*ends, 0) for ends in self.padding])
+        lengths = np.maximum((np.array(self.output_sizes(x.shape[2:])) - 1) * self.strides + 1, 0)
+        starts = {tap: np.multiply(tap, self.dilations) for tap in np.ndindex(self.shape)}
+        return {
+            tap: jax.lax.slice(padded, (0, 0, *start), (*x.shape[:2], *(start + lengths)), (1, 1, *self.strides))
+            for tap, start in starts.items()
+        }
 
     def output_sizes(self, sizes: Sequence[int]) -> list[int]:
         return [

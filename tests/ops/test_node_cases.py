@@ -1,24 +1,29 @@
 """ONNX's own node cases. Select a family with `-k`, as in `pytest tests/ops/test_node_cases.py -k resize`."""
 
-import warnings
-
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 
 from suture import backend
+from tests.ops.support import node_cases
 
 # Each of these must fail, so a fix has to remove its line.
-KNOWN_FAILURES = {}
+KNOWN_FAILURES = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts what ceil_mode adds as padding; Suture, like onnxruntime and PyTorch, does not"
+    ),
+    "test_attention_4d_causal_fp16_expanded": "expects a float16 Softmax that rounds at each step; Suture's rounds once",
+    **dict.fromkeys(
+        [f"test_bernoulli{form}{body}" for form in ("", "_double", "_seed") for body in ("", "_expanded")]
+        + [f"test_training_dropout{form}" for form in ("", "_default", "_default_mask", "_mask")],
+        "expects the numbers of NumPy's own generator",
+    ),
+}
 
 
-def node_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the generators overflow on purpose
-        cases = collect_testcases()
-    for case in cases:
+def marked_cases():
+    for case in node_cases():
         reason = KNOWN_FAILURES.get(case.name)
         marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
         yield pytest.param(case, id=case.name.removeprefix("test_"), marks=marks)
@@ -52,7 +57,7 @@ def assert_matches(found, expected, rtol, atol):
         np.testing.assert_allclose(found.astype(np.float64), expected.astype(np.float64), rtol, atol)
 
 
-@pytest.mark.parametrize("case", list(node_cases()))
+@pytest.mark.parametrize("case", list(marked_cases()))
 def test_node(case):
     prepared = backend.prepare(case.model)
     for inputs, expected in case.data_sets:
