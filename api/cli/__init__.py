@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import bench, compile, debug, inspect, opt, run
+from . import bench, compile, debug, inspect, opt, run, train
 
 app = typer.Typer(
     help="Run, differentiate and fine-tune ONNX models on JAX/XLA.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (inspect.inspect, opt.opt, run.run, bench.bench, debug.debug, compile.compile):
+for _command in (inspect.inspect, opt.opt, run.run, train.train, bench.bench, debug.debug, compile.compile):
     app.command()(_command)
 
 
