@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .runtime.store import weight_memory
     from .runtime.targets import compile_for
     from .runtime.trainer import Trainer
+    from .runtime.training.loop import fit
 
 __all__ = [
     "Model",
@@ -26,6 +27,7 @@ __all__ = [
     "compile",
     "compile_for",
     "debug",
+    "fit",
     "gradient",
     "load",
     "lowers",
@@ -38,6 +40,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "fit": "runtime.training.loop:fit",
     "debug": "debug:",
     "compile_for": "runtime.targets:compile_for",
     "save_together": "graph.saving:save_together",
