@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from .runtime.store import weight_memory
     from .runtime.targets import compile_for
     from .runtime.trainer import Trainer
+    from .runtime.training.dataset import Dataset
     from .runtime.training.loop import fit
 
 __all__ = [
+    "Dataset",
     "Model",
     "Session",
     "SutureError",
@@ -40,6 +42,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "Dataset": "runtime.training.dataset:Dataset",
     "fit": "runtime.training.loop:fit",
     "debug": "debug:",
     "compile_for": "runtime.targets:compile_for",
