@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .runtime.trainer import Trainer
     from .runtime.training.dataset import Dataset
     from .runtime.training.loop import fit
+    from .runtime.training.recipe import TrainingWarning
 
 __all__ = [
     "Dataset",
@@ -25,6 +26,7 @@ __all__ = [
     "Session",
     "SutureError",
     "Trainer",
+    "TrainingWarning",
     "backend",
     "compile",
     "compile_for",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "TrainingWarning": "runtime.training.recipe:TrainingWarning",
     "Dataset": "runtime.training.dataset:Dataset",
     "fit": "runtime.training.loop:fit",
     "debug": "debug:",
