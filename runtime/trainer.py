@@ -47,6 +47,7 @@ class Trainer(Saving):
         loss_parameters: Initial values by name for the loss function's own weights, which it gets as a third argument.
         lora: Adds low-rank adapters, such as `passes.LoRA(["q_proj", "v_proj"], rank=8)`.
         accumulate: How many calls of `step` make one update.
+        recompute: Saves memory by computing activations again for the backward pass. A size such as "2GB" is a budget.
         dropout: False leaves Dropout off.
         update_statistics: False keeps every BatchNormalization in inference mode, as a frozen one always is.
         precision: "float32", "tf32", "bfloat16" or "float16". Trained weights stay float32.
@@ -74,6 +75,7 @@ class Trainer(Saving):
         loss_parameters: Mapping[str, Any] | None = None,
         lora: LoRA | None = None,
         accumulate: int = 1,
+        recompute: bool | int | str = False,
         dropout: bool = True,
         update_statistics: bool = True,
         initializers: Supplied | None = None,
@@ -101,6 +103,7 @@ class Trainer(Saving):
             lora=lora,
             pipeline=pipeline,
             precision=precision,
+            recompute=recompute,
             dropout=dropout,
             update_statistics=update_statistics,
             dump_dir=dump_dir,

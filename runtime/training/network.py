@@ -16,6 +16,7 @@ from ...graph.weights import ArrayWeight
 from ...passes import Gradient, Pipeline
 from ...passes.lora import LoRA, MergeLoRA, adapters
 from ...passes.modes import InferenceMode, TrainingMode, statistics, updated_statistics
+from ...passes.recompute import Recompute
 from ...passes.untie import Untie
 from ..defaults import pipeline_for, split_before
 from ..supplied import Supplied, with_initializers
@@ -41,6 +42,7 @@ class Network:
         lora: LoRA | None = None,
         pipeline: Pipeline | str | None = None,
         precision: str = "float32",
+        recompute: bool | int | str = False,
         dropout: bool = True,
         update_statistics: bool = True,
         dump_dir: str | os.PathLike[str] | None = None,
@@ -51,6 +53,8 @@ class Network:
         adapting = [step for step in Pipeline([*([lora] if lora else []), passes]) if isinstance(step, LoRA)]
         others = Pipeline(step for step in passes if not isinstance(step, LoRA))
         self._passes, self.late_passes = split_before(others, "assign-streams", "recompute")
+        if recompute is not False:
+            self.late_passes = Pipeline([Recompute(None if recompute is True else recompute), self.late_passes])
         Pipeline([self._passes, Gradient()])  # refuses a pass that would merge what is to be trained
         self.source = with_initializers(model, initializers)
         unshare(self.source)

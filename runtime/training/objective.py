@@ -1,17 +1,16 @@
 """A model joined to its loss, with or without the gradient."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...graph import Builder, Model, Tensor, Variable, infer_types, prune
+from ...graph import Builder, Model, Tensor, Variable, prune
 from ...graph.errors import OptionError
 from ...lowering import Target
 from ...passes import Gradient, Pipeline
-from ...passes.gradients.backward import active_path
 from ...passes.modes import updated_statistics
 from ..tuning import Tuner
 from .criteria import Arrays, Criterion, Probe
@@ -102,13 +101,9 @@ def _as_declared(tensor: Tensor, array: Any) -> Any:
 
 
 def _reached(model: Model, loss: Tensor, names: Sequence[str]) -> list[str]:
-    infer_types(model)
-    stored: Mapping[str, Tensor] = model.initializers
-    path = active_path(model.graph.nodes, [stored[name] for name in names if name in stored], [loss])
-    read = set()
-    for node, positions in path.items():
-        operands = [*node.inputs, *(tensor for graph in node.graphs for tensor in graph.captures())]
-        read.update(operands[position].name for position in positions)
-    if not read.intersection(names):
+    stored = model.initializers
+    kept = [name for name in names if name in stored]
+    unreached = set(Gradient(loss.name, kept).unreached(model) if kept else ())
+    if not (reached := [name for name in kept if name not in unreached]):
         raise OptionError("the loss depends on none of the trainable parameters")
-    return [name for name in names if name in read]
+    return reached

@@ -58,7 +58,7 @@ def test_gradients_can_be_read_before_and_after_a_step():
     assert_identical(trainer.parameters, models.weights())
     trainer.step(*batch())
     assert_close(trainer.gradients, expected)
-    assert trainer.gradient_norm == pytest.approx(optax.tree.norm(expected), rel=1e-5)
+    assert trainer.gradient_norm == pytest.approx(float(optax.tree.norm(expected)), rel=1e-5)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -131,7 +131,7 @@ def test_a_model_fixed_at_batch_one_takes_eight_examples():
     value, expected = jax.value_and_grad(models.cross_entropy)(models.weights(), inputs, labels)
     trainer = suture.Trainer(model, optimizer=optax.sgd(1.0))
     np.testing.assert_allclose(trainer.predict(inputs)["logits"], models.logits(models.weights(), inputs["x"]), 1e-4)
-    assert trainer.step(inputs, labels) == pytest.approx(value, rel=1e-5)
+    assert trainer.step(inputs, labels) == pytest.approx(float(value), rel=1e-5)
     assert_close(trainer.parameters, {name: models.weights()[name] - expected[name] for name in expected})
     with pytest.raises(suture.SutureError, match="fixed at 4: expected a multiple of that, found 6"):
         suture.Trainer(classifier(batch=4)).step(*batch(size=6))
@@ -195,7 +195,7 @@ def test_prediction_and_evaluation_use_the_current_weights():
     current = models.weights() | trainer.parameters
     assert (current["b1"] == 1).all()
     inputs, labels = batch(1)
-    assert trainer.evaluate(inputs, labels) == pytest.approx(models.cross_entropy(current, inputs, labels), rel=1e-5)
+    np.testing.assert_allclose(trainer.evaluate(inputs, labels), models.cross_entropy(current, inputs, labels), 1e-5)
     assert_close(trainer.predict(inputs), run_onnxruntime(trainer.to_model(), inputs))
     assert_close(trainer.predict(inputs), {"logits": models.logits(current, inputs["x"])})
 

@@ -1,0 +1,72 @@
+"""Measures of a model on a dataset, and the file that records a run's."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...graph.errors import StorageError
+from ...graph.files import replacing
+from ...passes.loss import Loss
+from .dataset import Dataset
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def mean_loss(trainer: "Trainer", data: Dataset, batch_size: int) -> float:
+    """The loss over all of `data`, as if it were one batch."""
+    total = count = 0.0
+    for batch in data.batches(batch_size):
+        if terms := trainer.count_terms(*batch):
+            total, count = total + terms * float(trainer.evaluate(*batch)), count + terms
+    return total / count if count else math.nan
+
+
+def predicted_classes(trainer: "Trainer", data: Dataset, batch_size: int, output: str, axis: int = -1) -> np.ndarray:
+    return np.concatenate([np.argmax(trainer.predict(x)[output], axis) for x, _ in data.batches(batch_size)])
+
+
+def accuracy(trainer: "Trainer", data: Dataset, batch_size: int, loss: Loss) -> float:
+    """The share of right classes among the labels that the cross-entropy `loss` counts."""
+    found = predicted_classes(trainer, data, batch_size, loss.of or "logits", loss.axis)
+    labels = data.labels.reshape(found.shape)
+    if loss.shift:
+        found, labels = found[..., :-1], labels[..., 1:]
+    counted = labels != loss.ignore_index
+    return float((found == labels)[counted].mean()) if counted.any() else math.nan
+
+
+def as_json(record: dict[str, Any]) -> str:
+    """One line. JSON has no NaN or infinity, so those become null."""
+    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()})
+
+
+class MetricsFile:
+    """JSON lines. Of an earlier file it keeps the records up to `step`, so a resumed run has each one once."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self._path = path
+        kept = list(self._records_until(step)) if step and path.is_file() else []
+        with replacing(path) as file:
+            file.writelines(kept)
+
+    def _records_until(self, step: int) -> Iterator[bytes]:
+        with open(self._path, "rb") as file:
+            for line in file:
+                try:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        return
+                except (KeyError, TypeError, ValueError):
+                    raise StorageError(f"{self._path} is not a file of training metrics; name another") from None
+                yield line
+
+    def write(self, record: dict[str, Any]) -> None:
+        try:
+            with open(self._path, "a", encoding="utf-8") as file:
+                file.write(as_json(record) + "\n")
+        except OSError as error:
+            raise StorageError(f"cannot write {self._path}: {error.strerror}") from None

@@ -1,0 +1,41 @@
+"""The optimizers and schedules that the command line can name."""
+
+import optax
+
+from ...graph.errors import OptionError
+
+
+def named_optimizer(
+    name: str,
+    learning_rate: float,
+    updates: int,
+    *,
+    schedule: str = "constant",
+    warmup_steps: int = 0,
+    weight_decay: float = 0.0,
+    epsilon: float = 1e-8,
+    momentum: float = 0.0,
+    clip_norm: float | None = None,
+) -> optax.GradientTransformation:
+    """AdamW, Adam or SGD. The rate rises for `warmup_steps`, and then follows `schedule` to the last of `updates`."""
+    remaining = max(updates - warmup_steps, 1)
+    schedules = {
+        "constant": optax.constant_schedule(learning_rate),
+        "linear": optax.linear_schedule(learning_rate, 0.0, remaining),
+        "cosine": optax.cosine_decay_schedule(learning_rate, remaining),
+    }
+    if schedule not in schedules:
+        raise OptionError(f"the schedule must be one of {', '.join(schedules)}; found {schedule!r}")
+    rate = schedules[schedule]
+    if warmup_steps:
+        rate = optax.join_schedules([optax.linear_schedule(0.0, learning_rate, warmup_steps), rate], [warmup_steps])
+    # As in PyTorch, AdamW decays the weights themselves, and the others add the decay to the gradient.
+    penalty = optax.add_decayed_weights(weight_decay)
+    optimizers = {
+        "adamw": optax.adamw(rate, eps=epsilon, weight_decay=weight_decay),
+        "adam": optax.chain(penalty, optax.adam(rate, eps=epsilon)),
+        "sgd": optax.chain(penalty, optax.sgd(rate, momentum or None)),
+    }
+    if name not in optimizers:
+        raise OptionError(f"the optimizer must be one of {', '.join(optimizers)}; found {name!r}")
+    return optax.chain(optax.clip_by_global_norm(clip_norm), optimizers[name]) if clip_norm else optimizers[name]
