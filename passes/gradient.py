@@ -83,9 +83,9 @@ class Gradient(Pass):
         return [source.name for source in sources if source not in reached]
 
     def _prepare(self, model: Model) -> list[Tensor]:
-        sources = select(model, self.wrt, inputs=True)  # first, while nodes have the names that the user sees
         expand_gradient_nodes(model)
         prepare(model)
+        sources = select(model, self.wrt, inputs=True)
         wrong = [tensor for tensor in (*self._targets(model), *sources) if not dtypes.is_float(tensor.dtype)]
         if wrong:
             found = abridged(f"{tensor.name!r} is {tensor.dtype or 'of unknown type'}" for tensor in wrong)

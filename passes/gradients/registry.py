@@ -34,6 +34,9 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 
+# Ops of old opsets that `normalize` replaces.
+_SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
+
 
 def gradient(
     *kinds: str, operands: Collection[int] | None = None, broadcasts: bool = False, wide: bool = False
@@ -70,7 +73,7 @@ def generic_gradient(*kinds: str, operands: Collection[int] | None = None) -> No
 
 def support(kind: str) -> Literal["portable", "generic", "zero"] | None:
     """The kind of gradient that an op has. None if it has no rule, as is right for an op on integers or strings."""
-    if rule := RULES.get(kind):
+    if rule := RULES.get(_SUCCESSORS.get(kind, kind)):
         return "portable" if rule.function else "zero" if rule.operands == () else "generic"
     domain, _, op = kind.rpartition(".")
     version = 1 if domain else onnx.defs.onnx_opset_version()

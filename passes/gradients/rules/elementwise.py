@@ -14,7 +14,7 @@ zero_gradient("Ceil", "Floor", "Round", "Sign", "Hardmax")  # constant between t
 zero_gradient("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 zero_gradient("ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "IsInf", "IsNaN", "BitCast", "MelWeightMatrix")
 zero_gradient("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-zero_gradient("BlackmanWindow", "HammingWindow", "HannWindow")
+zero_gradient("ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow")
 
 
 def unary(kind: str, term: Callable[..., Tensor]) -> None:

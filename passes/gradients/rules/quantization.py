@@ -4,12 +4,10 @@ from typing import Any
 
 from ....graph import Builder, Tensor
 from ..broadcasting import unbroadcast
-from ..registry import NotPortable, Terms, generic_gradient, gradient, zero_gradient
+from ..registry import NotPortable, Terms, gradient, zero_gradient
 from .common import rank_of
 
 zero_gradient("QuantizeLinear", "QLinearConv", "QLinearMatMul")
-# It gives a scale as well, whose slope is not zero.
-generic_gradient("DynamicQuantizeLinear", "DequantizePacked")
 
 
 @gradient("DequantizeLinear", operands=[1], wide=True)

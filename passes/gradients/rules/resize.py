@@ -53,3 +53,13 @@ def _resize_back(
             swap[axis], swap[-1] = swap[-1], swap[axis]
             dy = b.Transpose(b.MatMul(b.Transpose(dy, perm=swap), weights), perm=swap)
     return dy
+
+
+@gradient("AffineGrid", operands=[0], wide=True)
+def affine_grid(b: Builder, dy: Tensor, y: Tensor, theta: Tensor, size: Tensor, **attrs: Any) -> Terms:
+    """The grid is linear in `theta`, and the identity transform gives the coordinates that it multiplies."""
+    is_diagonal = b.Equal(b.Unsqueeze(positions_along(b, theta, 1), [1]), positions_along(b, theta, 2))
+    base = b.AffineGrid(b.Expand(cast_like(b, is_diagonal, dy), b.shape(theta)), size, **attrs)
+    points = b.Concat(b.constant([0, -1]), size_along(b, theta, 1), axis=0)
+    homogeneous = b.Pad(b.Reshape(base, points), [0, 1], b.like(1, dy), [2])
+    return lambda: b.MatMul(b.Transpose(b.Reshape(dy, points), perm=[0, 2, 1]), homogeneous)
