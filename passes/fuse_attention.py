@@ -205,4 +205,6 @@ def _scalar_value(tensor: Tensor) -> float | None:
     while tensor.producer is not None and _passes_through(tensor.producer):
         tensor = tensor.producer.inputs[0]
     constant = constant_of(tensor)
-    return float(constant.values.item()) if constant is not None and constant.weight.size == 1 else None
+    if constant is None or constant.weight.size != 1 or not constant.weight.has_values:
+        return None
+    return float(constant.values.item())

@@ -1,5 +1,6 @@
 """A compiled model with its weights."""
 
+import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -9,15 +10,16 @@ import jax
 import numpy as np
 
 from ..graph.errors import InputError, suggestion
-from ..graph.loading import ModelSource
+from ..graph.loading import ModelSource, load
 from ..graph.streams import check_plan
 from ..passes import Pipeline
 from .binding import Binding
 from .compiler import Compiler
 from .defaults import pipeline_for
 from .descriptions import ValueDescription
-from .devices import Device, choose_device, target_for
+from .devices import Device, target_for
 from .inputs import check_inputs
+from .sharding import Placement, ShardRules
 from .streams import Ordering
 from .supplied import Supplied
 
@@ -36,6 +38,8 @@ class Session:
         pipeline: The passes to run first, in place of the default ones.
         dump_dir: A folder for the graph after each pass, and for each executable's StableHLO and optimized HLO.
         seed: Seeds the random ops.
+        mesh: Devices to split each batch over.
+        shard: Patterns for the weights to split over the mesh, or a PartitionSpec for each pattern.
 
     Example:
         logits = suture.compile("model.onnx")({"input_ids": ids})["logits"]
@@ -53,14 +57,20 @@ class Session:
         pipeline: Pipeline | str | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
         seed: int = 0,
+        mesh: jax.sharding.Mesh | None = None,
+        shard: ShardRules = (),
     ) -> None:
-        self.device = choose_device(device)
+        placement = Placement(device, mesh)
+        if shard:
+            model = load(model)
+            placement.shard(list(model.initializers.values()), shard)
+        self.device = placement.device
         self._ordering = Ordering(self.device, stream)
         self._compiler = Compiler(self.device, target_for(self.device, precision), deterministic, dump_dir)
         passes = pipeline_for(pipeline, precision)
-        self._binding = Binding(model, initializers, passes, self._compiler, dump_dir)
+        self._binding = Binding(model, initializers, passes, self._compiler, dump_dir, placement)
         check_plan(self._binding.source.graph)
-        self._keys = ((seed, run) for run in itertools.count())
+        self._keys = zip(itertools.repeat(seed), itertools.count())  # unlike a generator, safe across threads
 
     def __call__(
         self, inputs: Mapping[str, Any], *, stream: Any = None, out: Mapping[str, Any] | None = None
@@ -75,10 +85,10 @@ class Session:
         """
         return self._ordering.run(self._run, inputs, stream, out)
 
-    def _run(self, inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
+    def _run(self, inputs: Mapping[str, Any], on_host: bool = False) -> dict[str, jax.Array]:
         key = np.array(next(self._keys), np.uint32) if self._binding.tuner.general.is_random else None
         inputs = check_inputs(self._binding.model.graph.inputs, inputs)
-        outputs = self._binding.run(inputs, key)
+        outputs = self._binding.run(inputs, key, on_host)
         return {tensor.name: outputs[tensor.name] for tensor in self._binding.model.graph.outputs}
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
@@ -87,7 +97,7 @@ class Session:
         for name in output_names or ():
             if name not in available:
                 raise InputError(f"the model has no output {name!r}.{suggestion(name, available)}")
-        outputs = self(input_feed)
+        outputs = self._ordering.run(functools.partial(self._run, on_host=True), input_feed)
         return [jax.tree.map(_on_host, outputs[name]) for name in output_names or available]
 
     def update_initializers(self, initializers: Supplied) -> None:

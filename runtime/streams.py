@@ -59,8 +59,8 @@ class Ordering:
         results = run({**inputs, **borrowed})
         arrays = [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
         if handle is not None:
-            for array in arrays:
-                array.__dlpack__(stream=handle)  # makes the stream wait until the array is computed
+            for array in arrays:  # makes the stream wait until each, or its part on this device, is computed
+                array.addressable_data(0).__dlpack__(stream=handle)
         elif borrowed:
             jax.block_until_ready(arrays)  # nothing else would keep the caller from overwriting an input in use
         try:

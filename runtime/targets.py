@@ -77,8 +77,9 @@ def compile_for(
             computation = abstract_step(source, compiler.target, inputs, labels, **options)
         return report_on(computation, compiler, card)
     except (NeedsSteps, NeedsValue) as need:
+        cause = need.node.label if isinstance(need, NeedsValue) else "a loop or branch"
         raise UnsupportedError(
-            f"{need.node.label} needs the host or the values of the inputs, so the model is not one executable"
+            f"{cause} needs the host or the values of the inputs, so the model is not one executable"
         ) from None
 
 

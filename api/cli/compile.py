@@ -5,15 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from .options import Deterministic, DumpDir, Json, ModelPath, Passes, Precision
+from .options import Deterministic, DumpDir, Json, ModelPath, Passes, Precision, Shapes, parse_shapes
 
 
 def compile(
     model: ModelPath,
     target: Annotated[str, typer.Option(help="The GPU to compile for. It need not be there.")] = "h100",
-    shape: Annotated[
-        list[str] | None, typer.Option(help="An input's shape or an axis' size: input_ids=8x128, batch=8.")
-    ] = None,
+    shape: Shapes = None,
     train: Annotated[bool, typer.Option("--train", help="Compile a training step with AdamW.")] = False,
     loss: Annotated[
         str | None, typer.Option(help="The step's loss; cross_entropy by default. Implies --train.")
@@ -37,7 +35,7 @@ def compile(
     report = compile_for(
         model,
         target,
-        dict(map(_parse_shape, shape or ())),
+        parse_shapes(shape),
         precision=precision,
         deterministic=deterministic,
         pipeline=passes,
@@ -46,13 +44,3 @@ def compile(
         **training,
     )
     typer.echo(json.dumps(report.to_dict()) if as_json else str(report))
-
-
-def _parse_shape(text: str) -> tuple[str, list[int]]:
-    name, _, sizes = text.rpartition("=")
-    parts = sizes.replace(",", "x").split("x") if sizes else []
-    if not name or not all(part.isdecimal() for part in parts):
-        raise typer.BadParameter(
-            f"expected a name and sizes, such as input_ids=8x128; found {text!r}", None, None, "--shape"
-        )
-    return name, [int(part) for part in parts]

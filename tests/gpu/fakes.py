@@ -114,6 +114,9 @@ class Array:
     def __dlpack__(self, *, stream):
         self.cuda.enqueue(stream, after=[self.made_by])
 
+    def addressable_data(self, index):
+        return self
+
     def block_until_ready(self):
         self.cuda.finish(self.made_by)
 
