@@ -13,6 +13,7 @@ from .mixed_precision import MixedPrecision
 from .modes import InferenceMode, TrainingMode
 from .pipeline import Pipeline
 from .recompute import Recompute
+from .rows import EliminateDeadRows
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
 from .untie import Untie
@@ -20,6 +21,7 @@ from .untie import Untie
 __all__ = [
     "AssignStreams",
     "ChannelsLast",
+    "EliminateDeadRows",
     "Expose",
     "FuseAttention",
     "Gradient",
