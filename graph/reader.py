@@ -13,6 +13,7 @@ from . import protos
 from .errors import ModelError
 from .ir import Constant, Graph, Model, Node, Tensor, Variable
 from .messages import check_names, copy_fields_but, metadata_of
+from .torch_signature import module_tensors
 from .weights import ProtoWeight, SparseWeight, Weight
 
 Scope = ChainMap[str, Tensor]
@@ -66,9 +67,14 @@ class Reader:
                 raise ModelError(f"graph {proto.name!r} has an input with no name")
             if not isinstance(scope.maps[0].get(info.name), Constant):
                 _define(scope, _variable(info.name, info))
+        stripped = [_variable(name, None) for name in _stripped_weights(proto, scope)]
+        for variable in stripped:
+            _define(scope, variable)
         nodes = self._nodes(proto.node, scope, {info.name: info for info in (*proto.value_info, *proto.output)})
         outputs = [_find(scope, info.name, f"graph {proto.name!r} outputs") for info in proto.output]
-        return Graph(nodes, [scope[info.name] for info in proto.input], outputs, initializers, proto.name, proto)
+        return Graph(
+            nodes, [*(scope[info.name] for info in proto.input), *stripped], outputs, initializers, proto.name, proto
+        )
 
     def function(self, proto: onnx.FunctionProto, inputs: Sequence[Tensor | None]) -> Graph:
         """The body as a graph that captures `inputs`."""
@@ -131,6 +137,14 @@ class Reader:
         tensor = Constant(proto.name, self._weight_of(proto), proto)
         tensor.metadata = metadata_of(proto.metadata_props)
         return tensor
+
+
+def _stripped_weights(graph: onnx.GraphProto, scope: Scope) -> list[str]:
+    """With `export_params=False`, PyTorch's dynamo exporter reads weights that it never declares. They are inputs."""
+    if not (missing := [name for name in module_tensors(graph) if name not in scope]):
+        return []
+    read = {name for node in graph.node for name in node.input} - {name for node in graph.node for name in node.output}
+    return [name for name in missing if name in read]
 
 
 def _variable(name: str, info: onnx.ValueInfoProto | None) -> Variable:

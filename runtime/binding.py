@@ -14,12 +14,14 @@ from ..graph.loading import ModelSource, load
 from ..graph.templates import Derivation, Template, slots, weights_of
 from ..graph.variants import Variant, as_variant
 from ..graph.weights import ArrayWeight, FileWeight, SparseWeight, Weight
+from ..lowering import Program
 from ..passes import Pass, Pipeline
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES, Compiler
 from .execution import execute
+from .sharding import MeshWeights, Placement
 from .store import DeviceWeights
-from .supplied import Supplied, borrow, check_names, named_values, supply
+from .supplied import Supplied, borrow, check_names, merged_copies, named_values, supply
 from .tuning import Tuner
 
 _SMALL_BYTES = 1 << 16
@@ -48,7 +50,7 @@ class _State:
     passed: Template
     kept: Derivation[Template] | None
     tuned: Derivation[_Tuned]
-    arguments: DeviceWeights
+    arguments: DeviceWeights | MeshWeights
 
 
 class Binding:
@@ -65,13 +67,15 @@ class Binding:
         pipeline: Pipeline,
         compiler: Compiler,
         dump_dir: str | os.PathLike[str] | None = None,
+        placement: Placement | None = None,
     ) -> None:
+        self._placement = placement or Placement(compiler.device)
         self._pipeline = pipeline
         self._compiler = compiler
         self._dump_dir = dump_dir
         # A user's pass may depend on anything, and a dump must see every pass run.
         self._may_skip_passes = dump_dir is None and all(map(_is_ours, pipeline))
-        self._context = compiler.settings, None if dump_dir is None else object()
+        self._context = compiler.settings, None if dump_dir is None and self._placement.mesh is None else object()
         self._swap_lock = threading.Lock()
         self._state = self._bind(*self._supply(*self._split(source), named_values(initializers)), None)
 
@@ -99,13 +103,20 @@ class Binding:
         state = self._state
         weight_of = dict(zip(state.source.slots, state.weights))
         named = {name: weight_of[tensor] for name, tensor in state.source.model.initializers.items()}
-        return DeviceWeights(named, self._compiler.device, state.arguments).arrays
+        return self._placement.weights(named, state.arguments).arrays
 
-    def run(self, inputs: Mapping[str, Any], key: Any) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], key: Any, on_host: bool = False) -> dict[str, Any]:
+        """The outputs by name. With `on_host`, those that have been on the host anyway stay NumPy arrays."""
         state = self._state
-        program, inputs = state.tuned.product.tuner.select(inputs)
+        tuner = state.tuned.product.tuner
         with state.arguments.in_use() as weights:
-            return execute(self._compiler, program, weights, inputs, key)
+
+            def run(program: Program, feed: Mapping[str, Any]) -> dict[str, Any]:
+                return execute(self._compiler, program, weights, self._placement.batch(feed, program.known_inputs), key)
+
+            if self._compiler.deterministic:  # padding depends on earlier calls, and changes the rounding
+                return run(*tuner.select(inputs))
+            return tuner.buckets.run(inputs, run, on_host)
 
     def update(self, initializers: Supplied) -> None:
         """Swaps weights: all that are named or, on an error, none."""
@@ -113,8 +124,8 @@ class Binding:
         with self._swap_lock:
             state = self._state
             model = state.source.model
-            aliases = [node.outputs[0].name for node in model.graph.nodes if is_alias(node)]
-            check_names(values, {*model.initializers, *aliases}, model.required_inputs)
+            copies = (tensor.name for tensor in merged_copies(model))
+            check_names(values, {*model.initializers, *copies}, model.required_inputs)
             self._state = self._bind(*self._supply(state.source, state.weights, values), state)
 
     def _split(self, source: ModelSource) -> Variant:
@@ -142,7 +153,7 @@ class Binding:
             results = [_detached(weight) for weight in results]
         tuned, results = passed.derive(self._context, results, self._tune, seal=self._dump_dir is None)
         given = dict(zip((tensor.name for tensor in tuned.product.tuner.general.weights), results))
-        arguments = DeviceWeights(given, self._compiler.device, earlier and earlier.arguments)
+        arguments = self._placement.weights(given, earlier and earlier.arguments)
         placed = dict(zip(given.values(), arguments.handles.values()))
         self._compiler.executables = tuned.product.executables
         held = [placed.get(weight) or _detached(weight) for weight in weights]
@@ -152,7 +163,7 @@ class Binding:
         return as_variant(self._pipeline.run(model, dump_dir))
 
     def _tune(self, model: Model) -> tuple[_Tuned, list[Weight]]:
-        tuner = Tuner(model, self._compiler.target, dump_dir=self._dump_dir)
+        tuner = Tuner(model, self._compiler.target, dump_dir=self._dump_dir, pack_rows=self._placement.mesh is None)
         for tensor in set(slots(tuner.general.model)) - set(tuner.general.weights):
             tensor.weight.load()  # what is not an argument is read while tracing
         return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.general.weights]

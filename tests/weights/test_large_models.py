@@ -82,7 +82,8 @@ def test_huge_tensors_load_differentiate_save_and_reload(folder, count, rows):
     body = " ".join(f"{name}_out = MatMul(x, {name})" for name in names)
     model = parse(f"g (float[1, {rows}] x) => (float[1, 4096] y) {{{body} y = Sum({'_out, '.join(names)}_out)}}")
     source = write_large(model, dict.fromkeys(names, (rows, 4096)), folder / "source.onnx")
-    assert in_fresh_process(peak_megabytes_of_passes, source, "gradient{of=y,wrt=x}", path := folder / "m.onnx") < 500
+    path = folder / "m.onnx"
+    assert in_fresh_process(peak_megabytes_of_passes, source, "gradient{of=y,wrt=x}", path) < 500
     assert sum(place[2] for place in places(path).values()) > 2**31
     x, cotangent = normal(1, rows), normal(1, 4096)
     weights = [tensor.values for tensor in suture.load(source).initializers.values()]

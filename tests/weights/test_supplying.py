@@ -181,6 +181,24 @@ def test_a_graph_without_its_weights_runs_swaps_and_trains():
     np.testing.assert_equal(*(jax.device_get(dict(trainer.parameters)) for trainer in trainers))
 
 
+@both_ways
+def test_a_weight_that_the_exporter_merged_with_another(supply):
+    model = parse("g () => (float[3] y) {b = Identity(a) y = Sub(a, b)}", a=normal(3))
+    session = supply(model, {"a": np.float32([5, 6, 7]), "b": np.float32([1, 1, 1])})
+    assert session({})["y"].tolist() == [4, 5, 6]
+
+
+def test_weights_that_the_dynamo_exporter_left_undeclared():
+    model = two_layers(29)
+    del model.graph.initializer[:]
+    signature = "p_0: PARAMETER target='base'\np_1: PARAMETER target='head'\nb_0: BUFFER target='bias' persistent=True"
+    model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)
+    values = values_of(two_layers(29))
+    assert_computes(suture.compile(model, initializers=values), values)
+    trainer = suture.Trainer(model, initializers=values, loss="cross_entropy", optimizer=optax.sgd(0.01))
+    assert set(trainer.parameters) == {"base", "head"}
+
+
 def test_a_weight_that_was_not_supplied_is_named():
     session = suture.compile(without_weights(two_layers(28)), initializers={"base": normal(64, 64)})
     with pytest.raises(suture.SutureError, match="missing inputs: 'head'"):
