@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import stat
-import threading
 import uuid
 import weakref
 import zlib
@@ -20,7 +19,8 @@ from .errors import ModelError, StorageError
 # How much of one model's files is copied. A copy is safe from whoever overwrites the file.
 COPIED_BYTES = 32 << 20
 
-_spare_descriptors = threading.Semaphore(64)
+_MAX_DESCRIPTORS = 64
+_descriptors: set[int] = set()
 
 
 class DataFile:
@@ -54,8 +54,9 @@ class MappedFile(DataFile):
         self.scratch = memory.map_file(descriptor, self._status.st_size)
         # A descriptor follows the file through renames, but a process has few. Further files are watched by name.
         self._watched: int | Path = path.resolve()
-        if _spare_descriptors.acquire(blocking=False):
+        if len(_descriptors) < _MAX_DESCRIPTORS:
             self._watched = os.dup(descriptor)
+            _descriptors.add(self._watched)
             weakref.finalize(self, _close, self._watched)
 
     @property
@@ -77,8 +78,8 @@ class MappedFile(DataFile):
 
 
 def _close(descriptor: int) -> None:
+    _descriptors.discard(descriptor)
     os.close(descriptor)
-    _spare_descriptors.release()
 
 
 def version(status: os.stat_result) -> tuple[int, ...]:

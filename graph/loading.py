@@ -13,7 +13,6 @@ from .checks import check
 from .errors import ModelError
 from .files import DataFile, version
 from .ir import Model
-from .layout import Layout
 from .locating import TAKEN, Locator
 from .messages import copy_fields_but
 from .reader import Reader
@@ -92,8 +91,7 @@ def _parse(file: DataFile, locator: Locator, read: Read[Result]) -> Result:
 
 def read_model(proto: onnx.ModelProto, locator: Locator) -> Model:
     model = Reader(locator.weight_of).model(proto)
-    if locator.data_files:
-        model.layout = Layout()
+    model.layout = locator.layout()
     check(model)
     return model
 

@@ -1,6 +1,7 @@
 """Finds the bytes of each tensor of a model, and refuses those that lie where they should not."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
 
@@ -9,6 +10,7 @@ import onnx
 from . import dtypes, wire
 from .errors import ModelError
 from .files import DataFile, Opener
+from .layout import Layout
 from .weights import FileWeight, ProtoWeight, Weight
 
 # The external-data key of a tensor whose bytes were taken out of a ModelProto.
@@ -37,6 +39,14 @@ class Locator:
         self.own: DataFile | None = None
         self.taken: dict[str, bytes] = {}
         self.data_files: dict[str, DataFile] = {}
+        self._ranges: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
+
+    def layout(self) -> Layout | None:
+        """The layout of a model that has external data. Shards that `save` wrote come out the same again."""
+        if not any(location.endswith(".data.1") for location in self._ranges):
+            return Layout() if self._ranges else None
+        ends = [max(map(sum, ranges)) for ranges in self._ranges.values() if len(ranges) > 1]
+        return Layout(shard_size=max([1, *ends]))
 
     def open(self, path: Path) -> DataFile:
         file = self._opener.open(path)
@@ -54,6 +64,7 @@ class Locator:
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             file = self.data_file(entries.get("location", ""), proto.name)
             offset, length = _number(proto, entries, "offset", 0), _number(proto, entries, "length", needed)
+            self._ranges[entries["location"]].add((offset, length))
         elif self.own and wire.OWN_OFFSET in entries:
             file = self.own
             offset, length = _number(proto, entries, wire.OWN_OFFSET, 0), _number(proto, entries, wire.OWN_LENGTH, 0)

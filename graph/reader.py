@@ -48,7 +48,8 @@ class Reader:
             self._embed(part)
         for function in proto.functions:
             check_names(function.domain, function.name, function.overload, *function.input, *function.attribute)
-        check_names(*(entry.domain for part in (proto, *proto.functions) for entry in part.opset_import))
+            check_names(*(entry.domain for entry in function.opset_import))
+        check_names(*(entry.domain for entry in proto.opset_import))
         header = copy_fields_but(proto, onnx.ModelProto(), "graph", "functions")
         opsets = {protos.domain_of(entry.domain): entry.version for entry in proto.opset_import}
         return Model(self.graph(proto.graph, ChainMap()), opsets, list(proto.functions), header)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -79,12 +79,12 @@ class Derivation(Generic[Product]):
     """
 
     template: Template
-    context: Hashable
+    context: object
     product: Product
     read: dict[int, bytes]
     origins: Sequence[int | Weight]
 
-    def fits(self, context: Hashable, weights: Sequence[Weight]) -> bool:
+    def fits(self, context: object, weights: Sequence[Weight]) -> bool:
         return context == self.context and all(weights[slot].digest() == seen for slot, seen in self.read.items())
 
     def weights_from(self, weights: Sequence[Weight]) -> list[Weight]:
@@ -119,7 +119,7 @@ class Template:
 
     def derive(
         self,
-        context: Hashable,
+        context: object,
         weights: Sequence[Weight],
         work: Callable[[Model], tuple[Product, Sequence[Weight]]],
         max_read_bytes: float = math.inf,
@@ -142,7 +142,7 @@ class Template:
                     return derivation, derivation.weights_from(weights)
             stand_ins = {_StandIn(weight, max_read_bytes): slot for slot, weight in enumerate(weights)}
             product, results = work(self.filled(list(stand_ins)))
-            origins = [stand_ins.get(weight, weight) for weight in results]  # type: ignore[call-overload]
+            origins = [stand_ins.get(weight, weight) for weight in results]
             derivation = Derivation(self, context, product, {}, origins)
             results = derivation.weights_from(weights)
             read = [stand_in for stand_in in stand_ins if stand_in.was_read]

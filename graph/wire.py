@@ -40,7 +40,7 @@ def strip_weights(file: DataFile) -> bytes:
         return [memoryview(tensor.SerializeToString())]
 
     data = file.scratch.data
-    stripped = b"".join(_replace_raw_data(data, 0, len(data), note))  # type: ignore[arg-type]
+    stripped = b"".join(_replace_raw_data(data, 0, len(data), note))
     file.release(0, len(data))
     return stripped
 
@@ -81,7 +81,7 @@ def _replace_raw_data(
 
 def delimited(number: int, body: bytes) -> bytes:
     """A serialized string or bytes field."""
-    return b"".join(_field(number, [memoryview(body)]))  # type: ignore[arg-type]
+    return b"".join(_field(number, [memoryview(body)]))
 
 
 def _field(number: int, body: list[Piece]) -> list[Piece]:

@@ -11,11 +11,14 @@ from ..graph import Model
 from ..graph.aliases import is_alias
 from ..graph.files import MappedFile
 from ..graph.loading import ModelSource, load
+from ..graph.rewrites.registry import REWRITES
 from ..graph.templates import Derivation, Template, slots, weights_of
 from ..graph.variants import Variant, as_variant
 from ..graph.weights import ArrayWeight, FileWeight, SparseWeight, Weight
 from ..lowering import Program
+from ..lowering.registry import RULES, TRACED_RULES
 from ..passes import Pass, Pipeline
+from ..passes.gradients.registry import RULES as GRADIENTS
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES, Compiler
 from .execution import execute
@@ -74,8 +77,12 @@ class Binding:
         self._compiler = compiler
         self._dump_dir = dump_dir
         # A user's pass may depend on anything, and a dump must see every pass run.
-        self._may_skip_passes = dump_dir is None and all(map(_is_ours, pipeline))
-        self._context = compiler.settings, None if dump_dir is None and self._placement.mesh is None else object()
+        self._may_skip_passes = dump_dir is None and all(map(_options, pipeline))
+        # A rule that a user registers anew must take effect, even while a session that used the old one lives.
+        rewrites = dict(REWRITES)
+        self._passes_context = [_options(step) for step in pipeline], rewrites, dict(GRADIENTS)
+        is_alone = dump_dir is not None or self._placement.mesh is not None
+        self._lowering_context = compiler.settings, rewrites, dict(RULES), dict(TRACED_RULES), is_alone and object()
         self._swap_lock = threading.Lock()
         self._state = self._bind(*self._supply(*self._split(source), named_values(initializers)), None)
 
@@ -145,13 +152,13 @@ class Binding:
     def _bind(self, source: Template, weights: Sequence[Weight], earlier: _State | None) -> _State:
         kept = None
         if self._may_skip_passes:
-            kept, results = source.derive(repr(self._pipeline.passes), weights, self._run_passes, _SMALL_BYTES)
+            kept, results = source.derive(self._passes_context, weights, self._run_passes, _SMALL_BYTES)
             passed = kept.product
         else:
             passed, results = self._run_passes(source.filled(weights), None if earlier else self._dump_dir)
         if self._dump_dir is not None:  # the dumps of tuned programs read weights later
             results = [_detached(weight) for weight in results]
-        tuned, results = passed.derive(self._context, results, self._tune, seal=self._dump_dir is None)
+        tuned, results = passed.derive(self._lowering_context, results, self._tune, seal=self._dump_dir is None)
         given = dict(zip((tensor.name for tensor in tuned.product.tuner.general.weights), results))
         arguments = self._placement.weights(given, earlier and earlier.arguments)
         placed = dict(zip(given.values(), arguments.handles.values()))
@@ -169,13 +176,12 @@ class Binding:
         return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.general.weights]
 
 
-def _is_ours(step: Pass) -> bool:
-    """Whether this is one of Suture's passes, with options that its `repr` spells out."""
-    if not dataclasses.is_dataclass(step) or not type(step).__module__.startswith(
-        Pass.__module__.rpartition(".")[0] + "."
-    ):
-        return False
-    return all(_is_plain(getattr(step, field.name)) for field in dataclasses.fields(step))
+def _options(step: Pass) -> tuple[type, str] | None:
+    """All that the pass's result depends on besides the model, if it is one of Suture's and that can be told."""
+    if not type(step).__module__.startswith("suture.") or not dataclasses.is_dataclass(step):
+        return None
+    options = [getattr(step, field.name) for field in dataclasses.fields(step)]
+    return (type(step), repr(options)) if _is_plain(options) else None
 
 
 def _is_plain(option: Any) -> bool:

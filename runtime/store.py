@@ -174,7 +174,7 @@ class DeviceWeights:
     def _use(self, weight: Weight) -> _Use:
         is_mapped = isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile)
         buffer = _buffer_for(weight, self._device)
-        return _Use(buffer, weight if is_mapped and buffer.file else None)  # type: ignore[arg-type]
+        return _Use(buffer, weight if is_mapped and buffer.file else None)
 
     def _hold(self, uses: dict[str, _Use]) -> None:
         self._uses = uses

@@ -51,6 +51,9 @@ def test_shards_keep_to_their_size_and_old_ones_are_removed(tmp_path):
     sizes = {name: len(content) for name, content in contents(tmp_path).items() if name != "m.onnx"}
     assert sizes == {"m.onnx.data": 8100, "m.onnx.data.1": 20000, "m.onnx.data.2": 4008}
     assert_same_outputs(run_onnxruntime(path, {}), run_onnxruntime(model, {}))
+    first = contents(tmp_path)
+    suture.save(path, path)
+    assert contents(tmp_path) == first
     (tmp_path / "m.onnx.data.3").write_text("the user's own")
     suture.save(laid_out(path), path)
     assert sorted(contents(tmp_path)) == ["m.onnx", "m.onnx.data", "m.onnx.data.3"]

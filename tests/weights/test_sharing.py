@@ -14,6 +14,7 @@ import pytest
 import suture
 from suture import passes
 from suture.graph import weights
+from suture.lowering.registry import RULES, lowers
 from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 from tests.weights.models import X, address, assert_computes, two_layers, values_of, write
 
@@ -119,6 +120,15 @@ def test_files_that_spell_their_graph_alike_keep_their_own_values(tmp_path, chan
 
     for session, path in [(suture.compile(path), path) for path in (model(False), model(True))]:
         assert_same_outputs(session({"x": X}), run_onnxruntime(path, {"x": X}), atol=1e-3)
+
+
+def test_a_rule_that_is_registered_anew_takes_effect(monkeypatch):
+    model, sessions = parse("g (float[2, 64] x) => (float[2, 64] y) {y = test.Scale(x)}", imports=', "test": 1'), []
+    monkeypatch.setitem(RULES, "test.Scale", None)
+    for factor in (2, 3):
+        lowers("test.Scale")(lambda x, *, factor=factor: x * factor)
+        sessions.append(suture.compile(model))
+        np.testing.assert_array_equal(sessions[-1]({"x": X})["y"], X * factor)
 
 
 def test_a_users_pass_runs_for_every_variant_which_still_share_an_executable():
