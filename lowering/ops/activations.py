@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ..context import Array
 from ..registry import lowers
-from .numerics import along, rounds_once
+from .numerics import first_extreme, rounds_once
 
 
 @lowers("Relu")
@@ -86,4 +86,4 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
 def hardmax(x: Array, *, axis: int = -1) -> Array:
     if not x.size:
         return x
-    return (jnp.argmax(x, axis, keepdims=True) == along(jnp.arange(x.shape[axis]), axis, x.ndim)).astype(x.dtype)
+    return jax.nn.one_hot(first_extreme("argmax", x, axis), x.shape[axis], dtype=x.dtype, axis=axis)

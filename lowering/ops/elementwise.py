@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..context import Array, is_known
+from ..context import Array, is_known, require
 from ..registry import lowers
 from .numerics import as_float, chosen, is_integer, rounds_once, widened
 
@@ -80,13 +80,24 @@ def mean(xp: Any, *operands: Array) -> Array:
     return (functools.reduce(xp.add, map(widened, operands)) / len(operands)).astype(operands[0].dtype)
 
 
+def quotient(xp: Any, a: Array, b: Array) -> Array:
+    return (a - xp.fmod(a, b)) // b if is_integer(a) else a / b  # integers round toward zero
+
+
+def _require_divisor(a: Array, b: Array) -> None:
+    if is_integer(b) and a.size:
+        require((b != 0).all(), "integer division by zero")
+
+
 @lowers("Div")
 def div(xp: Any, a: Array, b: Array) -> Array:
-    return (a - xp.fmod(a, b)) // b if is_integer(a) else a / b  # integers round toward zero
+    _require_divisor(a, b)
+    return quotient(xp, a, b)
 
 
 @lowers("Mod")
 def mod(xp: Any, a: Array, b: Array, *, fmod: int = 0) -> Array:
+    _require_divisor(a, b)
     if fmod:
         return xp.fmod(a, b)
     return xp.mod(a, b) if is_integer(a) else xp.copysign(xp.mod(a, b), b)  # a zero too has the divisor's sign

@@ -10,7 +10,7 @@ import numpy as np
 from ..context import Array, require
 from ..registry import lowers
 from .indexing import require_within
-from .numerics import chosen, root
+from .numerics import chosen, first_extreme, root
 
 POST_TRANSFORMS = {
     "NONE": lambda scores: scores,
@@ -105,7 +105,7 @@ def linear_regressor(
 
 def classify(scores: Array, labels: Sequence[int], post_transform: str) -> tuple[Array, Array]:
     """The best label of each example, and the transformed scores."""
-    return jnp.array(labels, np.int64)[scores.argmax(1)], post_transformed(scores, post_transform)
+    return jnp.array(labels, np.int64)[first_extreme("argmax", scores, 1)], post_transformed(scores, post_transform)
 
 
 @lowers("ai.onnx.ml.LinearClassifier")
@@ -124,7 +124,7 @@ def one_hot_encoder(x: Array, *, cats_int64s: Sequence[int], zeros: int = 1) -> 
     categories = x.astype(np.int64).ravel()
     found = find(np.array(cats_int64s), categories)
     if not zeros and x.size:
-        require((found >= 0).all(), "{} is not one of the categories", categories[found.argmin()])
+        require((found >= 0).all(), "{} is not one of the categories", categories[first_extreme("argmin", found, 0)])
     return jax.nn.one_hot(found.reshape(x.shape), len(cats_int64s), dtype=np.float32)
 
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
+from ..context import Array, is_known
 
 
 def is_integer(x: Array) -> bool:
@@ -47,6 +48,13 @@ def root(total: Array, p: float) -> Array:
     is_zero = total == 0
     safe = jnp.where(is_zero, 1, total)
     return jnp.where(is_zero, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+
+
+def first_extreme(name: str, x: Array, axis: int) -> Array:
+    """The "argmax" or "argmin" along `axis`. JAX cannot lower an int64 one inside a caller's 32-bit `jit`."""
+    if is_known(x):
+        return getattr(np, name)(x, axis)
+    return getattr(jax.lax, name)(x, range(x.ndim)[axis], np.int32 if x.shape[axis] < 2**31 else np.int64)
 
 
 def along(values: Array, axis: int, rank: int) -> Array:

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..context import Array
 from ..registry import lowers
-from .elementwise import div
-from .numerics import along, as_float, highest, is_integer, lowest, root, rounds_once, widened
+from .elementwise import quotient
+from .numerics import along, as_float, first_extreme, highest, is_integer, lowest, root, rounds_once, widened
 
 Reducer = Callable[..., Array]
 
@@ -20,7 +20,7 @@ Reducer = Callable[..., Array]
 def _mean(xp: Any, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     count = math.prod(x.shape[each] for each in axis)
     total = xp.sum(x, axis, keepdims=keepdims)
-    return div(xp, total, xp.asarray(count, total.dtype))
+    return quotient(xp, total, xp.asarray(count, total.dtype))
 
 
 def _norm(xp: Any, x: Array, **over: Any) -> Array:
@@ -66,7 +66,8 @@ def _accumulate(
 
 
 def _position(name: str, xp: Any, x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
-    found = getattr(xp, name)(xp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+    found = first_extreme(name, xp.flip(x, axis) if select_last_index else x, axis)
+    found = xp.expand_dims(found, axis) if keepdims else found
     return (x.shape[axis] - 1 - found if select_last_index else found).astype(np.int64)
 
 

@@ -77,7 +77,7 @@ def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
     repeats = len(indices) // x.shape[axis]
     if np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
         return jnp.repeat(x, repeats, axis)  # a broadcast, whose gradient is a sum and not a scatter
-    return jnp.take(x, indices, axis, mode="clip")
+    return x.at[*[slice(None)] * axis, indices].get(mode="promise_in_bounds")
 
 
 def _interpolate(

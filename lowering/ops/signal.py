@@ -50,7 +50,7 @@ def stft(signal: Array, step: Array, window: Array = None, length: Array = None,
     size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
     if step.item() < 1 or not 0 < size <= signal.shape[1]:
         raise ValueError(f"frames of {size} with a step of {step.item()} do not fit {signal.shape[1]} samples")
-    starts = jnp.arange((signal.shape[1] - size) // step.item() + 1) * step.item()
+    starts = jnp.arange((signal.shape[1] - size) // step.item() + 1, dtype=np.int32) * step.item()
     frames = jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(numbers, start, size, 1), out_axes=1)(starts)
     return _as_parts(_forward(frames if window is None else frames * window, size, 2, onesided))
 

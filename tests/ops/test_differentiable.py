@@ -33,6 +33,7 @@ CASES = [
     row("RoiAlign", IMAGE, Fixed([[0, 1, 4, 3]], np.float64), [0], output_width=2, sampling_ratio=2),
     row("ScatterElements", wide(3), [0, 0, 1, 1, 2, 2], np.array([0, 2, 0, 0, 3, 4.0]), reduction="mul"),
     row("SoftmaxCrossEntropyLoss", wide(3, 4), [1, -100, 3], wide(4) ** 2, ignore_index=-100),
+    row("STFT", wide(1, 9, 1), Fixed(2, np.int64), wide(4)),
     row("TopK", wide(4, 3), [2], outputs=2, axis=0, largest=0),
 ]
 
@@ -47,3 +48,15 @@ def test_gradient_matches_finite_differences(op, operands, options):
         slope = sum(np.vdot(gradient, direction[name]) for name, gradient in loss(feed)[1].items())
         above, below = (loss({name: feed[name] + h * direction[name] for name in feed})[0] for h in (1e-6, -1e-6))
         np.testing.assert_allclose(slope, (above - below) / 2e-6, 1e-5, 1e-7, equal_nan=False)
+
+
+@pytest.mark.parametrize("op, operands, options", [*CASES, row("Hardmax", IMAGE, axis=1)])
+def test_gradient_lowers_inside_a_32_bit_jit(op, operands, options):
+    def narrowed(value):
+        is_wide = isinstance(value, np.ndarray) or (isinstance(value, Fixed) and value.value.dtype == np.float64)
+        return np.float32(getattr(value, "value", value)) if is_wide else value
+
+    model, feed = one_node(op, *map(narrowed, operands), **options)
+    apply, params = suture.to_jax(model)
+    lowered = jax.jit(jax.grad(lambda inputs: apply(params, inputs)["y0"].sum())).lower(feed)
+    assert {name: info.shape for name, info in lowered.out_info.items()} == {k: v.shape for k, v in feed.items()}

@@ -28,6 +28,8 @@ CASES = {
     "auto_pad must be one of": row("MaxPool", normal(1, 1, 4), kernel_shape=[2], auto_pad="SAME"),
     "mode must be one of": row("Resize", normal(4), None, Fixed([2]), mode="area"),
     "scales must be positive": row("Resize", normal(4), None, Fixed([-2])),
+    "integer division by zero": row("Div", np.array([1, 2]), np.array([1, 0])),
+    "division by zero": row("Mod", np.array([1, 2]), [0]),
     "delta is zero": row("Range", Fixed(0), Fixed(1), Fixed(0)),
     "expected 2 repeats": row("Tile", normal(2, 2), [2]),
     "axis 2 is out of range": row("LayerNormalization", normal(2, 2), normal(2), axis=2),

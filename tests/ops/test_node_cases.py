@@ -13,7 +13,7 @@ KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts what ceil_mode adds as padding; Suture, like onnxruntime and PyTorch, does not"
     ),
-    "test_attention_4d_causal_fp16_expanded": "expects a float16 Softmax that rounds at each step; Suture's rounds once",
+    "test_attention_4d_causal_fp16_expanded": "expects a float16 Softmax that rounds at each step, not once",
     **dict.fromkeys(
         [f"test_bernoulli{form}{body}" for form in ("", "_double", "_seed") for body in ("", "_expanded")]
         + [f"test_training_dropout{form}" for form in ("", "_default", "_default_mask", "_mask")],
