@@ -2,7 +2,7 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class Signature:
     schema: onnx.defs.OpSchema
     input_types: tuple[str, ...]
     output_types: tuple[str, ...]
-    allowed_types: Mapping[str, list[str]]
+    allowed_types: Mapping[str, Sequence[str]]
     required_attributes: frozenset[str]
     attributes: frozenset[str]
     defaults: Mapping[str, Any]

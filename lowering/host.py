@@ -92,9 +92,11 @@ def _reference(node: Node, opsets: Mapping[str, int]) -> Callable[..., Sequence[
 
     proto = onnx.NodeProto()
     Writer().node(node, proto)
-    sides = ([onnx.ValueInfoProto(name=n) for n in dict.fromkeys(side) if n] for side in (proto.input, proto.output))
+    graph = onnx.GraphProto(node=[proto])
+    graph.input.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(proto.input) if name)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in proto.output if name)
     try:
-        evaluator = ReferenceEvaluator(onnx.helper.make_graph([proto], node.op, *sides), dict(opsets))
+        evaluator = ReferenceEvaluator(graph, dict(opsets))
     except NotImplementedError as error:
         raise UnsupportedError(f"{node.label} cannot run on the host: {error}") from None
 

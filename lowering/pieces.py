@@ -130,6 +130,6 @@ def _to_fetch(schedule: Schedule, position: int, values: Values, needs: Mapping[
     foreseen = [
         tensor
         for tensor in schedule.size_sources(schedule.nodes[position:])
-        if is_traced(value := values.get(tensor)) and value.size <= MAX_RANK
+        if is_traced(values.get(tensor)) and values[tensor].size <= MAX_RANK
     ]
     return dict.fromkeys(tensor for tensor in (*asked, *foreseen) if tensor not in schedule.weights)

@@ -22,7 +22,7 @@ _CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
 
 
 class Irregular(Exception):
-    """The subgraph's shapes are not the same in every run of it."""
+    """XLA's control flow does not suit this node, mostly because shapes differ between runs of a subgraph."""
 
 
 def can_step() -> bool:
@@ -68,7 +68,8 @@ def traced_once(function: Callable[..., Any], body: Body, *examples: Any) -> tup
     while True:
         jitted = jax.jit(lambda *arguments: checked(*arguments))
         try:
-            return jitted, *jitted.eval_shape(*examples)
+            types, verdicts = jitted.eval_shape(*examples)
+            return jitted, types, verdicts
         except NeedsValue as need:
             asked = [tensor for tensor in body.graph.captures() if body.outer[tensor] is need.value]
             if not asked:

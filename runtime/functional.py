@@ -47,7 +47,7 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     def apply(params: Mapping[str, Any], inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
         if missing := [repr(tensor.name) for tensor in learned if tensor.name not in params]:
             raise InputError(f"params lacks {abridged(missing)}")
-        was_cut = not jax.config.jax_enable_x64
+        was_cut = not jax.enable_x64.value
         if was_cut and isinstance(inputs, Mapping):
             inputs = {name: _restored(declared.get(name), value) for name, value in inputs.items()}
         given = {t: _restored(t, params[t.name]) if was_cut else params[t.name] for t in learned}

@@ -13,10 +13,12 @@ from ..context import Array, is_known, is_traced, known
 from ..interpreter import Body
 from ..program import Known, Verdicts, unwrap
 from ..registry import lowers
-from ..rolling import can_step, check_same_types, is_differentiated, module_for, rolled, stack, traced_once
+from ..rolling import Irregular, can_step, check_same_types, is_differentiated, module_for, rolled, stack, traced_once
 
 # JAX cannot differentiate a while loop. Up to this bound a scan that skips the last iterations takes its place.
 _MAX_SKIPPING_SCAN = 1024
+# Each item of a sequence that is cut out of a scan output adds a kernel to compile.
+_MAX_UNSTACKED = 64
 
 
 @lowers("Loop", hints=["trip_count", "condition"])
@@ -147,6 +149,8 @@ def _rolled(iteration: _Iteration, limit: Array, going: Array) -> tuple[Any, ...
         if needs_count or not is_traced(end.index):
             count = known(end.index).item()
     if count is not None:
+        if count > _MAX_UNSTACKED and None in iteration.appended.values() and can_step():
+            raise Irregular
         end, emitted = jax.lax.scan(advance, start, length=count)
     end.verdicts.report()
     additions = [_unstacked(stacked, axis) for stacked, axis in zip(emitted, iteration.appended.values())]

@@ -134,7 +134,7 @@ def counted(body, carried="float[n] v", result="float[m] u", start="x", before="
     )
 
 
-def test_appending_loops_stay_inside_xla():
+def test_appending_loops_do_not_compile_for_each_iteration():
     tensor = counted("item = Mul(x, f) u = Concat<axis = 0>(v, item)")
     sequence = counted(
         "item = Mul(x, f) u = SequenceInsert(v, item)",
@@ -145,7 +145,8 @@ def test_appending_loops_stay_inside_xla():
         "y = ConcatFromSequence<axis = 0>(z)",
     )
     for model in (tensor, sequence):
-        assert compare(model, {"most": 40, "x": normal(3)}).compile_count <= 2
+        assert compare(model, {"most": 12, "x": normal(3)}).compile_count <= 2
+        assert compare(model, {"most": 100, "x": normal(3)}).compile_count <= 5
         compare(model, {"most": 0, "x": normal(3)})
 
 

@@ -135,7 +135,7 @@ def test_unique(attributes):
 def test_non_max_suppression(centered, most, threshold, seed):
     model = parse(
         f"""g (float[2, 9, 4] boxes, float[2, 3, 9] scores, int64[1] most, float[1] iou, float[1] least)
-        => (int64[n, 3] y) {{ y = NonMaxSuppression<center_point_box = {centered}>(boxes, scores, most, iou, least) }}"""
+        => (y) {{ y = NonMaxSuppression<center_point_box = {centered}>(boxes, scores, most, iou, least) }}"""
     )
     feed = {"boxes": abs(normal(2, 9, 4, seed=seed)), "scores": normal(2, 3, 9, seed=seed).round(1)}
     compare(model, feed | {"most": np.array([most]), "iou": np.float32([threshold]), "least": np.float32([-0.5])})

@@ -1,6 +1,7 @@
+from statistics import NormalDist
+
 import numpy as np
 import pytest
-from scipy import stats
 
 import suture
 from suture.lowering import Program
@@ -11,18 +12,19 @@ DROPOUT = "g (float[n, m] x{}) => (float[n, m] y, bool[n, m] mask) {{ y, mask = 
 
 
 @pytest.mark.parametrize(
-    ("node", "distribution"),
+    ("node", "cdf"),
     [
-        ("RandomNormal<shape = [5000], mean = 2.0, scale = 3.0>()", stats.norm(2, 3)),
-        ("RandomNormalLike(x)", stats.norm()),
-        ("RandomUniform<shape = [5000], low = -1.0, high = 3.0>()", stats.uniform(-1, 4)),
-        ("RandomUniformLike<dtype = 11>(x)", stats.uniform()),
+        ("RandomNormal<shape = [5000], mean = 2.0, scale = 3.0>()", NormalDist(2, 3).cdf),
+        ("RandomNormalLike(x)", NormalDist().cdf),
+        ("RandomUniform<shape = [5000], low = -1.0, high = 3.0>()", lambda y: (y + 1) / 4),
+        ("RandomUniformLike<dtype = 11>(x)", lambda y: y),
     ],
 )
-def test_distributions(node, distribution):
+def test_distributions(node, cdf):
     (y,) = suture.compile(parse(f"g (float[5000] x) => (y) {{ y = {node} }}")).run(None, {"x": ONES.ravel()[:5000]})
     assert y.dtype == (np.float64 if "dtype" in node else np.float32)
-    assert stats.kstest(y, distribution.cdf).pvalue > 1e-3
+    distance = abs(np.array([cdf(value) for value in sorted(y)]) - np.linspace(0, 1, len(y))).max()
+    assert distance < 1.95 / len(y) ** 0.5  # Kolmogorov-Smirnov, at a level of 0.001
 
 
 def test_bernoulli_and_multinomial():
@@ -47,7 +49,7 @@ def test_dropout_masks_are_independent():
     session = suture.compile(parse(DROPOUT.format(""), ratio=np.float32(0.25), training=True))
     (y, mask), (_, later) = (session.run(None, {"x": ONES}) for _ in range(2))
     np.testing.assert_allclose(y, mask / 0.75, rtol=1e-6)
-    assert stats.binomtest(int(mask.sum()), mask.size, 0.75).pvalue > 1e-3
+    assert abs(mask.mean() - 0.75) < 0.007  # 3.3 standard deviations
     for other in (later, *(np.roll(mask, shift) for shift in (1, 2, 64, 200))):
         assert abs(np.corrcoef(mask.ravel(), other.ravel())[0, 1]) < 0.02
 

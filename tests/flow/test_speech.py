@@ -16,4 +16,4 @@ def test_piper_without_noise_matches_onnxruntime():
         (found,), (expected,) = session.run(None, feed), run_onnxruntime(speech.piper_path(), feed).values()
         assert found.shape == expected.shape
         assert relative_error(found, expected) < 1e-3
-        assert session.compile_count - compiles <= 5  # three spline flows and the duration cut the graph
+        assert session.compile_count - compiles <= 8  # each of three spline flows cuts twice, the duration once
