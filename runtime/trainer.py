@@ -48,6 +48,7 @@ class Trainer(Saving):
         lora: Adds low-rank adapters, such as `passes.LoRA(["q_proj", "v_proj"], rank=8)`.
         accumulate: How many calls of `step` make one update.
         recompute: Saves memory by computing activations again for the backward pass. A size such as "2GB" is a budget.
+        keep_gradients: Keeps `gradients` on a GPU, at the cost of their memory. A CPU always does.
         dropout: False leaves Dropout off.
         update_statistics: False keeps every BatchNormalization in inference mode, as a frozen one always is.
         precision: "float32", "tf32", "bfloat16" or "float16". Trained weights stay float32.
@@ -76,6 +77,7 @@ class Trainer(Saving):
         lora: LoRA | None = None,
         accumulate: int = 1,
         recompute: bool | int | str = False,
+        keep_gradients: bool = False,
         dropout: bool = True,
         update_statistics: bool = True,
         initializers: Supplied | None = None,
@@ -108,7 +110,7 @@ class Trainer(Saving):
             update_statistics=update_statistics,
             dump_dir=dump_dir,
         )
-        self._recipe = recipe = Recipe(network, loss, loss_parameters, optimizer, target, pack_rows=mesh is None)
+        self._recipe = recipe = Recipe(network, loss, loss_parameters, optimizer, target, mesh is None, keep_gradients)
         weights = [*network.source.initializers.values(), *recipe.criterion.parameters]
         placement.shard([tensor for tensor in weights if tensor not in network.statistics], shard)
         self._ordering = Ordering(self.device, stream)
@@ -214,7 +216,10 @@ class Trainer(Saving):
         return self._ordering.run(run, both, stream)
 
     def _as_mapping(self, inputs: Any) -> Mapping[str, Any]:
-        return inputs if isinstance(inputs, Mapping) else check_inputs(self._recipe.network.source.graph.inputs, inputs)
+        network = self._recipe.network
+        if not isinstance(inputs, Mapping):
+            check_inputs(network.source.graph.inputs, inputs)  # raises, with the names that it expects
+        return network.without_switches(inputs)
 
     @property
     def parameters(self) -> dict[str, jax.Array]:
@@ -225,6 +230,8 @@ class Trainer(Saving):
     @property
     def gradients(self) -> dict[str, jax.Array]:
         """The gradients of the last update, before any clipping. Empty until there has been one."""
+        if not self._recipe.keeps_gradients:
+            raise OptionError("on a GPU the gradients are kept only with keep_gradients=True; or use compute_gradients")
         return self._engine.lend("gradients")
 
     @property

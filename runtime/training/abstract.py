@@ -32,9 +32,8 @@ def abstract_step(
     Without `labels`, they get the type that the loss expects. `options` are those of `Network`.
     """
     recipe = Recipe(Network(load(model), precision=target.precision, **options), loss, None, optimizer, target)
-    if not isinstance(recipe.criterion, GraphCriterion):
+    if (objective := recipe.graph_objective) is None or not isinstance(recipe.criterion, GraphCriterion):
         raise OptionError("compiling ahead of time needs a built-in loss, or one that is an output of the model")
-    objective = recipe.objective(inputs, None, dict, training=True)
     try:
         outputs = recipe.output_types(inputs) if labels is None else {}
     except (NeedsValue, NeedsSteps):
@@ -47,4 +46,5 @@ def abstract_step(
     feed = {name: value for name, value in feed.items() if name != objective.scale}
     frozen = {t.name: jax.ShapeDtypeStruct(t.shape, t.dtype) for t in program.weights if t.name not in recipe.variable}
     state, key = recipe.abstract_state(), jax.ShapeDtypeStruct((2,), np.uint32)
-    return functools.partial(recipe.step, objective, program), (state, state.parameters, frozen, feed, key), (0, 1)
+    spare = state.parameters if recipe.keeps_gradients else {}
+    return functools.partial(recipe.step, objective, program), (state, spare, frozen, feed, key), (0, 1)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -17,11 +16,12 @@ from ...lowering.context import Array, NeedsSteps, NeedsValue
 from ..compiler import Compiler, signature
 from ..execution import execute, mark_known
 from ..sharding import Placement
+from ..tuning import Tuner
 from .criteria import Arrays
 from .network import master_values
 from .objective import Objective
 from .recipe import Recipe
-from .update import Measured, State, blend, full_gradients, update
+from .update import Measured, State, blend, full_gradients
 
 Part = tuple[Arrays, Any]
 Seed = tuple[int, int]
@@ -45,7 +45,8 @@ class Engine:
         self._chores = Compiler(
             compiler.device, compiler.target
         )  # so that only the work on batches is counted and dumped
-        self._frozen: weakref.WeakKeyDictionary[Program, Any] = weakref.WeakKeyDictionary()
+        self._frozen: dict[Tuner, Any] = {}
+        self._pads = placement.mesh is None and not compiler.deterministic  # whether ragged batches share executables
         self._checked: set[Hashable] = set()
         self._lent: set[str] = set()
         self.shardings = self._state_shardings()
@@ -94,19 +95,22 @@ class Engine:
         if objective.is_cut or program.schedule.untraced:
             return None
         self._reclaim()
-        if self.gradients is None:
+        kept = self.shardings.parameters if self.recipe.keeps_gradients else {}
+        if not kept:
+            spare = {}
+        elif self.gradients is None:
             zeros = functools.partial(jax.tree.map, jnp.zeros_like)
             spare = self._call("spare", zeros, self.shardings.parameters, self.state.parameters)
         else:
             spare = self.gradients
         feed = mark_known(program, {name: value for name, value in feed.items() if name != objective.scale})
         whole = self.placement.of()
-        with self._weights(program).in_use() as frozen:
+        with self._frozen_weights(objective.tuner).in_use() as frozen:
             try:
                 self.state, self.gradients, loss, report, verdicts = self._call(
                     (program, signature(feed)),
                     functools.partial(self.recipe.step, objective, program),
-                    (self.shardings, self.shardings.parameters, whole, whole, whole),
+                    (self.shardings, kept, whole, whole, whole),
                     *(self.state, spare, frozen, feed, _key(seed, 0)),
                     donate=(0, 1),
                 )
@@ -126,7 +130,7 @@ class Engine:
         for index, part in enumerate(parts):
             objective, program, feed = self._prepare(part, training=training)
             try:
-                outputs = self._execute(program, feed, _key(seed, index), statistics)
+                outputs = self._execute(objective.tuner, program, feed, _key(seed, index), statistics)
             except InputError:
                 self._check_labels(part, thorough=True)
                 raise
@@ -152,7 +156,7 @@ class Engine:
         self.gradients, measured = None, self.placed(measured)
         self.state, self.gradients, report = self._call(
             ("update", signature(measured)),
-            lambda state, gradients, rest: update(self.recipe.optimizer, state, replace(rest, gradients=gradients)),
+            lambda state, gradients, rest: self.recipe.update(state, replace(rest, gradients=gradients)),
             (self.shardings, self.shardings.parameters, self.placement.of()),
             *(self.state, measured.gradients, replace(measured, gradients={})),
             donate=(0, 1),
@@ -173,15 +177,21 @@ class Engine:
         return jax.tree.map(self.placement.place, measured, self.layout(measured))
 
     def predict(self, inputs: Arrays, seed: Seed) -> dict[str, Any]:
-        program, feed = self.recipe.predictor.select(inputs)
-        return self._execute(program, self.placement.batch(feed, program.known_inputs), _key(seed, 0), {})
+        tuner = self.recipe.predictor
+
+        def run(program: Program, feed: Arrays) -> dict[str, Any]:
+            return dict(
+                self._execute(tuner, program, self.placement.batch(feed, program.known_inputs), _key(seed, 0), {})
+            )
+
+        return tuner.buckets.run(inputs, run) if self._pads else run(*tuner.select(inputs))
 
     def _prepare(self, part: Part, *, training: bool) -> tuple[Objective, Program, Arrays]:
         if (key := signature(part)) not in self._checked:
             self._check_labels(part, thorough=False)
             self._checked.add(key)
         objective = self.recipe.objective(*part, lambda: self._output_types(part[0]), training=training)
-        program, feed = objective.tuner.select(objective.feed(*part, self.state.loss_scale))
+        program, feed = objective.select(objective.feed(*part, self.state.loss_scale), pad=self._pads)
         return objective, program, self.placement.batch(feed, program.known_inputs)
 
     def _check_labels(self, part: Part, *, thorough: bool) -> None:
@@ -196,16 +206,16 @@ class Engine:
                 logger.info("a shape depends on data, so the model runs once to show its outputs' shapes")
         return self.predict(inputs, (0, 0))
 
-    def _execute(self, program: Program, feed: Arrays, key: np.ndarray, statistics: Arrays) -> dict[str, Any]:
-        with self._weights(program).in_use() as frozen:
+    def _execute(self, tuner: Tuner, program: Program, feed: Arrays, key: np.ndarray, statistics: Arrays) -> Arrays:
+        with self._frozen_weights(tuner).in_use() as frozen:
             weights = {**frozen, **self.state.statistics, **statistics, **self.state.parameters}
             return execute(self._compiler, program, weights, feed, key)
 
-    def _weights(self, program: Program) -> Any:
-        if program not in self._frozen:
-            handles = {t.name: t.weight for t in program.weights if t.name not in self.recipe.variable}
-            self._frozen[program] = self.placement.weights(handles, next(iter(self._frozen.values()), None))
-        return self._frozen[program]
+    def _frozen_weights(self, tuner: Tuner) -> Any:
+        if tuner not in self._frozen:
+            handles = {t.name: t.weight for t in tuner.general.weights if t.name not in self.recipe.variable}
+            self._frozen[tuner] = self.placement.weights(handles, next(iter(self._frozen.values()), None))
+        return self._frozen[tuner]
 
 
 def _key(seed: Seed, part: int) -> np.ndarray:

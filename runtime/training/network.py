@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Builder, Constant, Model, dtypes, infer_types
+from ...graph import Builder, Constant, Model, dtypes, infer_types, prune
 from ...graph.aliases import unshare
 from ...graph.edit import substitute
 from ...graph.errors import OptionError
 from ...graph.parameters import Patterns, as_patterns, select
+from ...graph.paths import uses
 from ...graph.weights import ArrayWeight
 from ...passes import Gradient, Pipeline
 from ...passes.lora import LoRA, MergeLoRA, adapters
@@ -60,6 +61,11 @@ class Network:
         unshare(self.source)
         self.source = Pipeline([Untie(), *adapting]).run(self.source)
         self.dump_dir = dump_dir
+        self._switches = {
+            tensor.name
+            for tensor in self.source.required_inputs
+            if tensor.dtype == bool and {(node.kind, k) for node, k in uses(tensor)} == {("Dropout", 2)}
+        }
         self._is_float16 = precision == "float16"
         kept = {tensor.name for tensor in select(self.source, frozen)}
         self.trained = self._select(trainable, kept)
@@ -101,8 +107,14 @@ class Network:
 
     def _forward(self, mode: TrainingMode | InferenceMode, dump_dir: str | os.PathLike[str] | None) -> Model:
         model = Pipeline([self._master_weights, mode, self._passes]).run(self.source, dump_dir)
+        prune(model)
+        model.graph.inputs = [tensor for tensor in model.graph.inputs if tensor.name not in self._switches]
         infer_types(model)
         return model
+
+    def without_switches(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`inputs`, less any that only tell Dropout its mode, which the Trainer sets itself."""
+        return {name: value for name, value in inputs.items() if name not in self._switches}
 
     def _master_weights(self, model: Model) -> None:
         """Makes every weight a plain initializer, and those trained in 16 bits float32 ones that are cast for use."""

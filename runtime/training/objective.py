@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph import Builder, Model, Tensor, Variable, prune
 from ...graph.errors import OptionError
-from ...lowering import Target
+from ...lowering import Program, Target
 from ...passes import Gradient, Pipeline
 from ...passes.modes import updated_statistics
 from ..tuning import Tuner
@@ -67,6 +67,8 @@ class Objective:
             graph.outputs.append(differentiated)
         graph.nodes += b.nodes
         prune(model)
+        self._tensors = {tensor.name for tensor in graph.inputs if tensor.dtype is not None}
+        self._shapes: dict[Any, None] = {}
         self.finish = Pipeline()
         self.reached = [] if wrt is None else _reached(model, differentiated, wrt)
         if wrt is not None:
@@ -79,6 +81,22 @@ class Objective:
         for tensor, array in zip(self.labels, jax.tree.leaves(labels)):
             feed[tensor.name] = _as_declared(tensor, array)
         return feed if self.scale is None else feed | {self.scale: scale}
+
+    def select(self, feed: Arrays, *, pad: bool) -> tuple[Program, Arrays]:
+        if not pad:
+            return self.tuner.select(feed)
+        self._shapes.setdefault(tuple((name, np.shape(value)) for name, value in feed.items() if name in self._tensors))
+        return self.tuner.buckets.select(feed)
+
+    @property
+    def shapes_seen(self) -> list[Any]:
+        """How a batch is padded, and so the last bits of its result, depends on the shapes that came before it."""
+        return list(self._shapes)
+
+    @shapes_seen.setter
+    def shapes_seen(self, calls: list[Any]) -> None:
+        self._shapes = dict.fromkeys(tuple((name, tuple(shape)) for name, shape in call) for call in calls)
+        self.tuner.buckets.recall(map(dict, self._shapes))
 
     def measured(self, outputs: Arrays) -> Measured:
         return Measured(

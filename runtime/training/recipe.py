@@ -33,6 +33,8 @@ class Recipe:
 
     Attributes:
         trained: The network's trained initializers, then the loss's own parameters.
+        graph_objective: The training graph, unless the loss is a function, whose graph waits for an example.
+        keeps_gradients: Whether a step returns its gradients. On a CPU that saves time; on a GPU it costs memory.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Recipe:
         optimizer: optax.GradientTransformation | None,
         target: Target,
         pack_rows: bool = True,
+        keep_gradients: bool = False,
     ) -> None:
         if optimizer is None:
             optimizer = optax.adamw(2e-5, weight_decay=0)
@@ -57,7 +60,8 @@ class Recipe:
             self.criterion = GraphCriterion(loss, network.source)
         self.network = network
         self.target = target
-        self.optimizer = optax.with_extra_args_support(optimizer)
+        self.keeps_gradients = keep_gradients or target.platform == "cpu"
+        self.update = functools.partial(update, optax.with_extra_args_support(optimizer), target)
         self.trained: list[Constant] = [*network.trained, *self.criterion.parameters]
         if not self.trained:
             raise OptionError("nothing is left to train: trainable= and frozen= select no parameter")
@@ -65,8 +69,8 @@ class Recipe:
         self.initial_state = functools.partial(initial_state, optimizer, network.needs_loss_scaling)
         self._pack_rows = pack_rows
         self._objectives: dict[Hashable, Objective] = {}
-        if isinstance(self.criterion, GraphCriterion):  # it needs no example, so a fault shows before the first batch
-            self.objective({}, None, dict, training=True)
+        is_graph = isinstance(self.criterion, GraphCriterion)
+        self.graph_objective = self.objective({}, None, dict, training=True) if is_graph else None
 
     @functools.cached_property
     def predictor(self) -> Tuner:
@@ -121,8 +125,8 @@ class Recipe:
             values = program.evaluate([weights[tensor.name] for tensor in program.weights], feed)
             result = objective.measured(program.outputs(values))
             verdicts = Verdicts.of(trace.checks or ())
-        state, gradients, report = update(self.optimizer, state, result, verdicts.all_hold())
-        return state, gradients, result.loss, report, verdicts
+        state, gradients, report = self.update(state, result, verdicts.all_hold())
+        return state, gradients if self.keeps_gradients else {}, result.loss, report, verdicts
 
     def output_types(self, inputs: Arrays) -> Arrays:
         """The shapes and dtypes of the network's outputs. Raises NeedsValue if they depend on data."""

@@ -14,7 +14,6 @@ from ...graph.errors import UnsupportedError
 from ...graph.saving import save
 from ..sharding import fetch
 from . import checkpoint
-from .criteria import GraphCriterion
 from .engine import Engine
 from .network import with_values
 from .recipe import Recipe
@@ -47,7 +46,8 @@ class Saving:
             "gradients": list(pending.gradients),
             "statistics": list(pending.statistics),
         }
-        header = {**self._identity, "run": counters, "pending": waiting, "extra": extra}
+        shapes = self._recipe.graph_objective and self._recipe.graph_objective.shapes_seen
+        header = {**self._identity, "run": counters, "pending": waiting, "shapes": shapes, "extra": extra}
         tree = {**vars(self._engine.state), "pending": pending}
         checkpoint.write_checkpoint(checkpoint.checkpoint_file(path), tree, header, self._engine.placement)
 
@@ -67,6 +67,8 @@ class Saving:
         pending = loaded.pop("pending")
         self._run = Run(**header["run"], pending=pending and (pending, waiting["terms"]))
         engine.state, engine.gradients = type(state)(**loaded), None
+        if objective := self._recipe.graph_objective:
+            objective.shapes_seen = header["shapes"] or []
         return header["extra"]
 
     @functools.cached_property
@@ -94,9 +96,8 @@ class Saving:
         Its inputs are the model's and the labels. Its outputs are `loss`, each parameter's `<name>_grad`, and each
         running statistic's `<name>_next`.
         """
-        if not isinstance(self._recipe.criterion, GraphCriterion):
+        if (objective := self._recipe.graph_objective) is None:
             raise UnsupportedError("a loss that is a Python function cannot be saved as ONNX")
-        objective = self._recipe.objective({}, None, dict, training=True)
         model = with_values(objective.finish.run(objective.model), self._values())
         self._write(lambda: save(model, path))
 

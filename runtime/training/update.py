@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ...lowering.context import Array
+from ...lowering.context import Array, Target
 
 _INITIAL_SCALE = 2.0**15
 _MAX_SCALE = 2.0**24
@@ -67,24 +67,40 @@ def full_gradients(state: State, measured: Measured) -> dict[str, Array]:
 
 
 def update(
-    optimizer: optax.GradientTransformationExtraArgs, state: State, measured: Measured, is_valid: Array = True
+    optimizer: optax.GradientTransformationExtraArgs,
+    target: Target,
+    state: State,
+    measured: Measured,
+    is_valid: Array = True,
 ) -> tuple[State, dict[str, Array], Array]:
     """The next state, the gradients, and the loss and gradient norm as a pair. Unless both are finite, weights stay."""
     gradients = full_gradients(state, measured)
-    norm = jnp.sqrt(jnp.stack([jnp.square(gradients[name]).sum() for name in measured.gradients]).sum())
+    norm = _norm([gradients[name] for name in measured.gradients], target)
     has_loss = is_valid & jnp.isfinite(measured.loss)
     is_good = has_loss & jnp.isfinite(norm)
-    with _default_types(state.parameters):
-        changes, moments = optimizer.update(gradients, state.optimizer, state.parameters, value=measured.loss)
-        moved = optax.apply_updates(state.parameters, changes)
-    # The selection fuses into the update's own loop, where a conditional would copy the state.
-    parameters, moments, statistics = jax.tree.map(
-        lambda new, old: jnp.where(is_good, jnp.asarray(new, old.dtype), old),
-        ({name: moved[name] for name in measured.gradients}, moments, state.statistics | measured.statistics),
-        ({name: state.parameters[name] for name in measured.gradients}, state.optimizer, state.statistics),
-    )
-    state = replace(state, parameters=state.parameters | parameters, optimizer=moments, statistics=statistics)
+
+    def advanced(old: State) -> State:
+        with _default_types(old.parameters):
+            changes, moments = optimizer.update(gradients, old.optimizer, old.parameters, value=measured.loss)
+            moved = optax.apply_updates(old.parameters, changes)
+        parameters = old.parameters | {name: moved[name] for name in measured.gradients}
+        new = replace(old, parameters=parameters, optimizer=moments, statistics=old.statistics | measured.statistics)
+        return jax.tree.map(lambda value, like: jnp.asarray(value, like.dtype), new, old)
+
+    if target.platform == "cpu":  # here a selection makes XLA copy the optimizer's state, and a branch does not
+        state = jax.lax.cond(is_good, advanced, lambda old: old, state)
+    else:  # a branch would make the device wait for the host
+        state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), advanced(state), state)
     return _rescaled(state, is_good, has_loss & ~is_good), gradients, jnp.stack([measured.loss, norm])
+
+
+def _norm(gradients: list[Array], target: Target) -> Array:
+    if target.platform == "cpu":
+        return jnp.sqrt(jnp.stack([jnp.square(gradient).sum() for gradient in gradients]).sum())
+    squares: dict[tuple[int, ...], Array] = {}  # a GPU launches a kernel for each reduction, so there is one a shape
+    for gradient in gradients:
+        squares[gradient.shape] = squares.get(gradient.shape, 0) + jnp.square(gradient)
+    return jnp.sqrt(sum(each.sum() for each in squares.values()))
 
 
 def _rescaled(state: State, is_good: Array, overflowed: Array) -> State:
