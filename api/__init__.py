@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import backend, debug, passes
+    from . import backend, debug, graph, passes
     from .extending import gradient, lowers
     from .graph import Model
     from .graph.errors import SutureError
@@ -33,6 +33,7 @@ __all__ = [
     "debug",
     "fit",
     "gradient",
+    "graph",
     "load",
     "lowers",
     "passes",
@@ -44,6 +45,7 @@ __all__ = [
 
 # Each name is imported on first use, so that only those who run a model pay for JAX.
 _HOMES = {
+    "graph": "graph:",
     "TrainingWarning": "runtime.training.recipe:TrainingWarning",
     "Dataset": "runtime.training.dataset:Dataset",
     "fit": "runtime.training.loop:fit",
