@@ -8,6 +8,7 @@ import numpy as np
 
 from ..graph import Builder, Constant, Model, Node, Tensor, prune, rewrite
 from ..graph.edit import substitute
+from ..graph.templates import Absent
 from .context import NeedsValue, Target, Trace, is_known, tracing
 from .program import Program
 
@@ -15,7 +16,10 @@ from .program import Program
 def specialize(
     program: Program, target: Target, inputs: Mapping[str, Any], variable: Collection[str] = ()
 ) -> Model | None:
-    """The program's model for inputs of these shapes, or None if some shape also depends on their values."""
+    """The program's model for inputs of these shapes, or None if some shape also depends on their values.
+
+    What was compiled in becomes Constant nodes. The initializers that remain are arguments, and have no values.
+    """
     found: dict[str, Any] = {}
 
     def record(weights: list[Any], inputs: dict[str, Any], key: Any) -> None:
@@ -34,6 +38,8 @@ def specialize(
     # As inputs, the variable weights outlive pruning even where only their shape was read.
     model.graph.inputs = [*model.required_inputs, *(t for t in model.graph.initializers if t.name in variable)]
     _fill_in(model, found)
+    for tensor in model.graph.initializers:
+        tensor.weight = Absent(tensor.dtype, tensor.weight.shape)
     return model
 
 

@@ -18,10 +18,12 @@ class Pass:
     Attributes:
         name: The name in a pipeline's text; by default the class name in kebab case.
         not_after: The passes that must not run earlier, each with the reason.
+        drops_names: Whether it removes or merges tensors. Those that a later pass names are then kept for it.
     """
 
     name: ClassVar[str]
     not_after: ClassVar[Mapping[str, str]] = {}
+    drops_names: ClassVar[bool] = False
 
     def __init_subclass__(cls, *, named: bool = True) -> None:
         if named:
@@ -34,6 +36,12 @@ class Pass:
 
     def __str__(self) -> str:
         return syntax.format_pass(self.name, self._changed_options())
+
+    def mentioned_names(self) -> set[str]:
+        """The strings among its options, any of which may name a tensor."""
+        options = self._changed_options().values()
+        items = (item for value in options for item in (value if isinstance(value, list | tuple) else [value]))
+        return {item for item in items if isinstance(item, str)}
 
     def _changed_options(self) -> dict[str, Any]:
         if not dataclasses.is_dataclass(self):

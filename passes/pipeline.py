@@ -15,7 +15,7 @@ from ..graph.errors import ModelError, PipelineError, SutureError
 from ..graph.loading import ModelSource, load
 from . import syntax
 from .base import FunctionPass, Pass
-from .dump import Dump
+from .dumps import Dump
 from .options import create_pass
 
 
@@ -50,7 +50,7 @@ class Pipeline:
     def run(self, model: ModelSource, dump_dir: str | os.PathLike[str] | None = None) -> Model:
         """Returns a new model; `model` is untouched.
 
-        `dump_dir` gets the input and the graph after each pass, as `.onnx` and as text, and a summary. If a pass fails,
+        `dump_dir` gets the input and the graph after each pass, as `.onnx` and as text, a summary and a page. If a pass fails,
         it also gets the command that repeats the failure.
         """
         model = load(model).copy()
@@ -61,11 +61,13 @@ class Pipeline:
             for position, step in enumerate(self.passes):
                 started = time.perf_counter()
                 try:
-                    _apply(step, model)
+                    _apply(step, model, self.passes[position + 1 :])
                 except Exception as error:
                     raise self._failure(position, error, dump) from error
                 if dump:
                     dump.record(step.name, str(step), model, time.perf_counter() - started)
+            if dump:
+                dump.record_result(model)
         return model
 
     def _failure(self, position: int, error: Exception, dump: Dump | None) -> SutureError:
@@ -105,8 +107,12 @@ def _as_passes(item: Any) -> tuple[Pass, ...]:
     return (FunctionPass(item),)
 
 
-def _apply(step: Pass, model: Model) -> None:
+def _apply(step: Pass, model: Model, later: Iterable[Pass]) -> None:
+    names = {name for each in later for name in each.mentioned_names()} if step.drops_names else ()
+    kept = [tensor for tensor in model.graph.defined() if tensor.name in names] if names else []
+    model.graph.outputs += kept
     step.apply(model)
+    del model.graph.outputs[len(model.graph.outputs) - len(kept) :]
     try:
         check(model)
     except ModelError as error:

@@ -20,6 +20,8 @@ class Simplify(Pass):
     It never folds or merges a weight: of the initializers it reads only the small int64 ones that are not inputs.
     """
 
+    drops_names = True
+
     def apply(self, model: Model) -> None:
         expand_gradient_nodes(model)  # they name tensors in their attributes, which must not be pruned first
         normalize(model)

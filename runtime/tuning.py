@@ -19,6 +19,7 @@ from ..lowering.interpreter import Interpreter
 from ..lowering.specialize import specialize
 from ..passes import ChannelsLast, FuseAttention, Pass, Pipeline
 from ..passes.rows import EliminateDeadRows, Plan, RowPlanner
+from .buckets import Buckets
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES
 
@@ -54,6 +55,7 @@ class Tuner:
 
     Attributes:
         general: The program for `model` as it is. Every tuned program reads only weights that this one reads.
+        buckets: Like `select`, but pads the axes that keep changing, so that they share programs.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class Tuner:
             and self._forward.known_inputs.isdisjoint(tensor.name for tensor in self._forward.model.required_inputs)
         )
         self._input_count = len(self._forward.model.required_inputs)
+        self.buckets = Buckets(self._forward, target, variable, self.select, self._tune)
 
     def select(self, inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
         """The program for these checked inputs, and what to feed it. Inputs may be `jax.ShapeDtypeStruct`s."""
@@ -90,9 +93,12 @@ class Tuner:
         return self._choosers.get(shapes, lambda: self._chooser(inputs))(inputs)
 
     def _chooser(self, inputs: Mapping[str, Any]) -> "_Chooser":
-        static = specialize(self._forward, self._target, inputs, self._variable)
+        return self._tune(self._forward, inputs) or (lambda inputs: (self.general, inputs))
+
+    def _tune(self, forward: Program, inputs: Mapping[str, Any]) -> "_Chooser | None":
+        static = specialize(forward, self._target, inputs, self._variable)
         if static is None:
-            return lambda inputs: (self.general, inputs)
+            return None
         programs: Cache[Program] = Cache(MAX_EXECUTABLES)
         work = sum(flops(node) for node in static.graph.nodes if is_static(node))
         may_pack = self._pack_rows and work > self._tuning.min_saved_flops
@@ -107,7 +113,7 @@ class Tuner:
     def _program(self, static: Model, plan: Plan | None) -> Program:
         packing = [] if plan is None else [EliminateDeadRows(plan)]
         pipeline = Pipeline([*packing, *self._tuning.passes, self._finish])
-        return Program(pipeline.run(static, next(self._dump_dirs)), self._variable)
+        return Program(pipeline.run(static, next(self._dump_dirs)), variable=static.initializers)
 
 
 _Chooser = Callable[[Mapping[str, Any]], tuple[Program, Mapping[str, Any]]]

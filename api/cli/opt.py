@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from .options import DumpDir, ModelPath, Passes
+from .progress import working
 
 
 def opt(
@@ -23,9 +24,13 @@ def opt(
     from ..graph import listing
     from ..graph.saving import save
     from ..passes import Pipeline
+    from ..passes.dumps.folder import SUMMARY
 
-    result = Pipeline(passes or "").run(model, dump_dir)
-    if output:
-        save(result, output)
-    elif not dump_dir:
+    with working("Running the passes"):
+        result = Pipeline(passes or "").run(model, dump_dir)
+        if output:
+            save(result, output)
+    if dump_dir:
+        typer.echo((dump_dir / SUMMARY).read_text("utf-8"), nl=False)
+    elif not output:
         typer.echo(listing(result), nl=False)

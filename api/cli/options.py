@@ -13,3 +13,17 @@ Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16 or float16
 Deterministic = Annotated[bool, typer.Option("--deterministic", help="Make two runs give the same bits.")]
 Initializers = Annotated[Path | None, typer.Option(help="A safetensors file of weights to supply by name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for a script to read.")]
+Inputs = Annotated[Path | None, typer.Option(help="The named inputs, as .npz or .safetensors.")]
+Shapes = Annotated[list[str] | None, typer.Option(help="An input's shape or an axis' size: input_ids=8x128, batch=8.")]
+
+
+def parse_shapes(texts: list[str] | None) -> dict[str, list[int]]:
+    shapes = {}
+    for text in texts or ():
+        name, _, sizes = text.rpartition("=")
+        parts = sizes.replace(",", "x").split("x") if sizes else []
+        if not name or not all(part.isdecimal() for part in parts):
+            message = f"expected a name and sizes, such as input_ids=8x128; found {text!r}"
+            raise typer.BadParameter(message, param_hint="--shape")
+        shapes[name] = [int(part) for part in parts]
+    return shapes

@@ -6,12 +6,14 @@ from typing import Annotated
 
 import typer
 
-from .options import Deterministic, DeviceName, DumpDir, Initializers, Json, ModelPath, Passes, Precision
+from .options import Deterministic, DeviceName, DumpDir, Initializers, Inputs, Json, ModelPath, Passes, Precision
+from .progress import working
 
 
 def run(
     model: ModelPath,
-    inputs: Annotated[Path | None, typer.Option(help="The named inputs, as .npz or .safetensors.")] = None,
+    inputs: Inputs = None,
+    tensor: Annotated[list[str] | None, typer.Option(help="An intermediate tensor to add, by name or glob.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .npz or .safetensors file to write.")] = None,
     initializers: Initializers = None,
     device: DeviceName = None,
@@ -30,20 +32,28 @@ def run(
     import numpy as np
 
     from ..graph.listing import quoted
+    from ..passes import Expose, Pipeline
     from ..runtime.session import Session
     from .arrays import read_arrays, write_arrays
 
     feed = read_arrays(inputs) if inputs else {}
-    session = Session(
-        model,
-        initializers=initializers,
-        device=device,
-        precision=precision,
-        deterministic=deterministic,
-        pipeline=passes,
-        dump_dir=dump_dir,
-    )
-    results = dict(zip([value.name for value in session.get_outputs()], map(np.asarray, session.run(None, feed))))
+    with working("Compiling and running"):
+        session = Session(
+            Pipeline([Expose(tensor)]).run(model) if tensor else model,
+            initializers=initializers,
+            device=device,
+            precision=precision,
+            deterministic=deterministic,
+            pipeline=passes,
+            dump_dir=dump_dir,
+        )
+        values = session.run(None, feed)
+    results = {}
+    for description, value in zip(session.get_outputs(), values):
+        if isinstance(value, list):  # a sequence, whose tensors may differ in shape
+            results |= {f"{description.name}[{index}]": np.asarray(item) for index, item in enumerate(value)}
+        elif value is not None:
+            results[description.name] = np.asarray(value)
     if output:
         write_arrays(output, results)
     if as_json:

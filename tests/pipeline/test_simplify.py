@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import pytest
 
 import suture
 from suture import passes
@@ -95,3 +96,16 @@ def test_branches_keep_their_own_nodes_and_what_they_capture():
         }"""
     )
     simplified(proto, *({"c": np.array(c), "x": normal(3)} for c in (True, False)))
+
+
+def test_what_a_later_pass_names_is_kept():
+    proto = parse(
+        "g (float[3] x) => (float[3] y) { a = Mul(x, w)\n b = Mul(x, w)\n y = Add(a, b) }",
+        w=normal(3),
+        unread=normal(3),
+    )
+    with pytest.warns(UserWarning, match="unread"):
+        result = passes.Pipeline("simplify,gradient{of=b wrt=[x,unread]}").run(proto)
+    outputs = run_onnxruntime(result, {"x": normal(3), "b_grad": np.ones(3, np.float32)})
+    assert list(outputs) == ["y", "x_grad", "unread_grad"]
+    np.testing.assert_array_equal(outputs["x_grad"], normal(3))

@@ -1,0 +1,36 @@
+"""`suture debug`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from .options import DeviceName, Inputs, Json, ModelPath, Precision
+
+
+def debug(
+    model: ModelPath,
+    inputs: Inputs = None,
+    nan: Annotated[bool, typer.Option("--nan", help="Look for the first NaN instead.")] = False,
+    tolerance: Annotated[float, typer.Option(help="The largest difference, relative to a tensor's norm.")] = 1e-4,
+    device: DeviceName = None,
+    precision: Precision = "float32",
+    as_json: Json = False,
+) -> None:
+    """Find the first node that differs from onnxruntime, or that makes a NaN. Exits with 1 if there is one.
+
+    \b
+    Example:
+      suture debug model.onnx --inputs in.npz --nan
+    """
+    from ..debug import first_difference, first_nan
+    from .arrays import read_arrays
+
+    feed, options = read_arrays(inputs) if inputs else {}, {"device": device, "precision": precision}
+    finding = first_nan(model, feed, **options) if nan else first_difference(model, feed, tolerance, **options)
+    if as_json:
+        typer.echo(json.dumps(finding and dataclasses.asdict(finding)))
+    else:
+        typer.echo(finding or ("No output has a NaN." if nan else "The outputs agree with onnxruntime's."))
+    raise typer.Exit(1 if finding else 0)
