@@ -17,6 +17,7 @@ from .rows import EliminateDeadRows
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
 from .untie import Untie
+from .widen_vector_products import WidenVectorProducts
 
 __all__ = [
     "AssignStreams",
@@ -38,4 +39,5 @@ __all__ = [
     "Simplify",
     "TrainingMode",
     "Untie",
+    "WidenVectorProducts",
 ]
