@@ -134,6 +134,6 @@ def _split(tree: Any) -> tuple[list[Array], Any]:
 
     def rebuild(arrays: Sequence[Array]) -> Any:
         replacements = dict(zip(traced, arrays))
-        return structure.unflatten(replacements.get(index, leaf) for index, leaf in enumerate(leaves))
+        return jax.tree.unflatten(structure, [replacements.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     return [leaves[index] for index in traced], rebuild

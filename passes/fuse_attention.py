@@ -103,11 +103,7 @@ class _Matcher:
             return None
         match.guarded = guarded
         match.q, match.k = self._unscaled(match.q, match), self._unscaled(match.k, match)
-        leading = softmax.inputs[0].dims[:-2]
-        if not all(
-            rank == tensor.rank >= 2 and tensor.dtype == v.dtype and same_dims(tensor.dims[:-2], leading)
-            for tensor in (match.q, match.k, v)
-        ) or not same_dims(softmax.inputs[0].dims[-2:], (match.q.dims[-2], match.k.dims[-1])):
+        if not _line_up(match.q, match.k, v, softmax.inputs[0]):
             return None
         if (source := _unswapped(match.k)) is not None:
             match.k, match.k_is_swapped = self._unscaled(source, match), False
@@ -154,6 +150,16 @@ class _Matcher:
                 return node
             tensor, reads = node.inputs[0], 1
         return None
+
+
+def _line_up(q: Tensor, swapped_k: Tensor, v: Tensor, scores: Tensor) -> bool:
+    """Whether the three have one dtype, and neither they nor the scores are broadcast."""
+    queries, keys, values, table = (tensor.dims or () for tensor in (q, swapped_k, v, scores))
+    return (
+        q.dtype == swapped_k.dtype == v.dtype
+        and all(len(dims) >= 2 and same_dims(dims[:-2], table[:-2]) for dims in (queries, keys, values))
+        and same_dims(table[-2:], (queries[-2], keys[-1]))
+    )
 
 
 def _absorb(match: _Match, node: Node, side: int) -> bool:

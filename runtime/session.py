@@ -17,7 +17,7 @@ from .binding import Binding
 from .compiler import Compiler
 from .defaults import pipeline_for
 from .descriptions import ValueDescription
-from .devices import Device, target_for
+from .devices import Device, raise_if_out_of_memory, target_for
 from .inputs import check_inputs
 from .sharding import Placement, ShardRules
 from .streams import Ordering
@@ -98,7 +98,11 @@ class Session:
             if name not in available:
                 raise InputError(f"the model has no output {name!r}.{suggestion(name, available)}")
         outputs = self._ordering.run(functools.partial(self._run, on_host=True), input_feed)
-        return [jax.tree.map(_on_host, outputs[name]) for name in output_names or available]
+        try:
+            return [jax.tree.map(_on_host, outputs[name]) for name in output_names or available]
+        except jax.errors.JaxRuntimeError as error:  # a GPU may report a failure only once the result is read
+            raise_if_out_of_memory(error, self.device)
+            raise
 
     def update_initializers(self, initializers: Supplied) -> None:
         """Swaps the named weights for copies of these, with no compile. A call in flight ends on the old ones."""

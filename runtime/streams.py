@@ -57,7 +57,7 @@ class Ordering:
         if handle is not None and any(map(foreign.is_pinned, inputs.values())):
             self._driver.synchronize(handle)
         results = run({**inputs, **borrowed})
-        arrays = [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
+        arrays: list[Any] = [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
         if handle is not None:
             for array in arrays:  # makes the stream wait until each, or its part on this device, is computed
                 array.addressable_data(0).__dlpack__(stream=handle)

@@ -116,4 +116,4 @@ def _flash_attention(q: Array, k: Array, v: Array, bias: Array) -> Array:
     if bias is not None:
         bias = jnp.broadcast_to(bias, (*bias.shape[:2], q.shape[2], k.shape[2]))
     # The swaps cancel the exporter's own, so that cuDNN reads the projections where they lie.
-    return compat.cudnn_attention(*(x.swapaxes(1, 2) for x in (q, k, v)), bias).swapaxes(1, 2)
+    return compat.cudnn_attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), bias).swapaxes(1, 2)

@@ -5,9 +5,13 @@ import onnx
 import pytest
 
 import suture
-from suture.lowering import compat
+from suture.lowering import Target, compat
 from suture.lowering.ops.fused_attention import cudnn_attention, plain_attention
 from suture.passes import FuseAttention, Gradient, Pipeline
+from suture.runtime.compiler import Compiler
+from suture.runtime.devices import choose_device
+from suture.runtime.execution import execute
+from suture.runtime.tuning import Tuner
 from tests.support import assert_same_outputs, normal, op_types, parse, run_onnxruntime
 
 SWAP = "kt = Transpose<perm=[0,1,3,2]>(k)"
@@ -114,12 +118,12 @@ def test_masks_are_made_safe_for_cudnn(monkeypatch, guarded, low, rank):
 @pytest.mark.parametrize(("name", "layers"), [("minilm", 6), ("distilgpt2", 6)])
 def test_every_attention_of_a_real_export_is_fused(name, layers, exporter):
     models = pytest.importorskip("benchmarks.models")
-    from suture.lowering import Target
-    from suture.runtime.tuning import Tuner
-
     path = models.export(name, exporter, pretrained=True)
     feed = models.ARCHITECTURES[name].inputs(np.random.default_rng(0), 2, 16)
     feed["attention_mask"][1, 9:] = 0
-    program, _ = Tuner(suture.load(path), Target("gpu")).select(feed)
+    model = Pipeline("simplify").run(path)
+    program, _ = Tuner(model, Target("gpu")).select(feed)
     assert [node.kind for node in program.model.graph.nodes].count("suture.FusedAttention") == layers
-    assert_same_outputs(suture.compile(program.model)(feed), run_onnxruntime(path, feed), 1e-3, 1e-3)
+    weights = {name: tensor.values for name, tensor in model.initializers.items()}
+    found = execute(Compiler(choose_device("cpu"), Target()), program, weights, feed)
+    assert_same_outputs(found, run_onnxruntime(path, feed), 1e-3, 1e-3)

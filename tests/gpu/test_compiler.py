@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import suture
@@ -44,6 +45,18 @@ def test_an_executable_is_read_back_from_a_private_folder(cache, caplog):
     assert hits(caplog) == 1
     assert [path.stat().st_mode & 0o777 for path in (cache, *cache.iterdir())] == [0o700, 0o600]
     assert jax.config.jax_compilation_cache_dir is None
+
+
+def test_a_training_step_from_disk_trains_alike(cache, caplog):
+    model = parse("g (float[n,4] x) => (float[n,3] y) { y = MatMul(x, w) }", w=normal(4, 3))
+
+    def losses():
+        trainer = suture.Trainer(model, loss="cross_entropy", optimizer=optax.adam(0.1), device="cpu")
+        return [float(trainer.step({"x": normal(2, 4)}, np.array([0, 2]))) for _ in range(3)]
+
+    first = losses()
+    assert losses() == first and first[2] < first[0]
+    assert hits(caplog) == len(list(cache.iterdir()))
 
 
 def test_functions_that_only_look_alike_get_their_own_entries(cache, caplog):

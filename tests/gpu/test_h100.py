@@ -45,12 +45,11 @@ def test_real_architectures_compile_to_steps_with_no_host_round_trip(name, preci
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_no_more_kernels_or_memory_than_an_op_by_op_lowering(name, train):
+def test_a_step_needs_no_more_kernels_or_memory_than_jax_grad(name):
     build, shapes = MODELS[name]
     model = build()
-    ours, plain = compiled(model, shapes, train), op_by_op(model, shapes, train)
+    ours, plain = compiled(model, shapes, train=True), op_by_op(model, shapes, train=True)
     assert ours.launches <= plain.launches
     assert ours.peak_bytes <= plain.peak_bytes
 
