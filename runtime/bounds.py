@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from ..lowering.padding import Bound
+from .compiler import MAX_EXECUTABLES
 
 Shape = tuple[int, ...]
 InputAxis = tuple[str, int]
@@ -36,18 +37,18 @@ class History:
         self._sizes: dict[InputAxis, set[int]] = defaultdict(set)
         self._varying: set[InputAxis] = set()
         self._growing: set[InputAxis] = set()
+        self._unpadded: set[tuple[Shape, ...]] = set()
         self._last: Mapping[str, Shape] = {}
         self._returned: Collection[Shape] = ()
 
     def note_outputs(self, shapes: Iterable[Shape]) -> None:
         self._returned = set(shapes)
 
-    def note_inputs(self, shapes: Mapping[str, Shape]) -> None:
-        """Records a call whose shapes have been seen before."""
-        self._last = shapes
-
     def bounds(self, shapes: Mapping[str, Shape]) -> tuple[tuple[Bound, ...], list[int]]:
         """Records a call. Returns the groups of axes to pad in it, and the length of each."""
+        if (signature := tuple(shapes.values())) in self._unpadded:  # it has its executable
+            self._last = shapes
+            return (), []
         with self._lock:
             self._record(shapes)
             groups: dict[int, list[InputAxis]] = defaultdict(list)
@@ -55,6 +56,8 @@ class History:
                 for position, size in enumerate(shape):
                     if size > 1 and (name, position) in self._varying:
                         groups[size].append((name, position))
+            if not groups and len(self._unpadded) < MAX_EXECUTABLES:
+                self._unpadded.add(signature)
             capacities = {length: capacity_for(length) for length in groups}
             for length in (length for length, axes in groups.items() if not self._growing.isdisjoint(axes)):
                 # An axis that spans the cache and the new elements, as a mask does, crosses each bound with it.

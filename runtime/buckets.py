@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,6 @@ class Buckets:
         self._exact = exact
         self._tune = tune
         self._history = History()
-        self._unpadded: set[tuple[Shape, ...]] = set()
         self._buckets: Cache[_Bucket] = Cache(MAX_EXECUTABLES)
         fed = forward.model.required_inputs
         self._names = {tensor.name for tensor in fed}
@@ -104,22 +103,23 @@ class Buckets:
             self._history.note_outputs(getattr(value, "shape", ()) for value in outputs.values())
         return outputs
 
+    def recall(self, calls: Iterable[Mapping[str, Shape]]) -> None:
+        """Starts over as if `select` had seen inputs of these shapes, so that a resumed run pads as it would have."""
+        self._history = History()
+        for shapes in calls:
+            self._history.bounds(shapes)
+
     def _fit(self, inputs: Arrays) -> _Fit | None:
         if not self._applies or len(inputs) != len(self._names):
             return None
-        shapes = tuple([value.shape for value in inputs.values()])
-        if shapes in self._unpadded:
-            self._history.note_inputs(dict(zip(inputs, shapes)))
-            return None
-        bounds, lengths = self._history.bounds(dict(zip(inputs, shapes)))
+        shapes = {name: value.shape for name, value in inputs.items()}
+        bounds, lengths = self._history.bounds(shapes)
         if not bounds:
-            if len(self._unpadded) < MAX_EXECUTABLES:
-                self._unpadded.add(shapes)
             return None
         capacities = {axis: bound.capacity for bound in bounds for axis in bound.axes}
         padded = {
             name: tuple([capacities.get((name, position), size) for position, size in enumerate(shape)])
-            for name, shape in zip(inputs, shapes)
+            for name, shape in shapes.items()
         }
         flags = {name: np.array(inputs[name]) for name in self._flags}
         bucket = self._buckets.get((bounds, *padded.values(), *(flag.item() for flag in flags.values())), _Bucket)

@@ -132,7 +132,7 @@ class _Sweep:
                 results = self._replace(node)
             except Unhandled as reason:
                 raise Unhandled(f"{node.label}: {reason}") from None
-            except (IndexError, ValueError, ZeroDivisionError) as error:
+            except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
                 raise Unhandled(f"{node.label} cannot take its inputs: {error}") from None
             for tensor, result in zip(node.outputs, results if isinstance(results, list) else [results]):
                 if tensor.name:

@@ -58,3 +58,12 @@ def test_smollm2_generates_the_same_tokens_in_a_few_compiles(exported):
         found, expected = (list(itertools.islice(exported.generate(s, prompt), 32)) for s in (ours, theirs))
         np.testing.assert_array_equal(found, expected)
     assert ours.compile_count <= 3
+
+
+@pytest.mark.parametrize("name", ["minilm", "optimized_minilm"])
+def test_batches_padded_to_their_longest_share_executables(exported, name):
+    ours, theirs = both(getattr(exported, name)())
+    for length in range(33, 65, 3):
+        feed = exported.sample_feed(theirs, 2, length)
+        assert relative_error(ours.run(None, feed)[0], theirs.run(None, feed)[0]) < 2e-5
+    assert ours.compile_count == 4

@@ -112,7 +112,7 @@ def test_training_on_ragged_batches_equals_training_at_exact_shapes():
     for length in (9, 10, 11, 13, 14):
         losses = [trainer.step(batch_of(length), np.array([1, 5, 2])) for trainer in (padded, exact)]
         np.testing.assert_allclose(*losses, rtol=1e-4)
-    assert_same_outputs(padded.parameters, jax.tree.map(np.asarray, exact.parameters), atol=1e-5)
+    assert_same_outputs(padded.parameters, {name: np.asarray(w) for name, w in exact.parameters.items()}, atol=1e-5)
     assert exact.compile_count - padded.compile_count == 2
 
 
