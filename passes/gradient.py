@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..graph import Builder, Model, Tensor, Variable, dtypes, prune
+from ..graph.aliases import unshare
 from ..graph.errors import GradientError, abridged, suggestion
 from ..graph.parameters import select
 from .base import Pass
@@ -83,6 +84,7 @@ class Gradient(Pass):
         return [source.name for source in sources if source not in reached]
 
     def _prepare(self, model: Model) -> list[Tensor]:
+        unshare(model)
         expand_gradient_nodes(model)
         prepare(model)
         sources = select(model, self.wrt, inputs=True)

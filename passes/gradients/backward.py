@@ -13,7 +13,8 @@ from .vjp import generic_vjp
 # The key, in a backward node's metadata, of the forward node that it came from.
 ORIGIN = "suture.gradient_of"
 
-_FINITE_SLOPE = {"Add", "Cast", "CastLike", "Expand", "Neg", "Sub", "Sum", "Where"}
+_RESHAPES = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_FINITE_SLOPE = {"Add", "Cast", "CastLike", "Neg", "Sub", "Sum", "Where", *_RESHAPES}
 
 
 class Backward:
@@ -65,10 +66,10 @@ class Backward:
             build = terms if callable(terms) else terms[position]
             assert build is not None, f"the rule for {node.kind} must declare operand {position} in `operands`"
             term = build()
-            if rule.broadcasts:
+            if rule.broadcasts or node.kind in _FINITE_SLOPE:
                 term = self._without_unselected_nans(node, position, arguments[0], term)
-                if len(node.inputs) > 1:
-                    term = unbroadcast(b, term, node.inputs[position], node.outputs[0])
+            if rule.broadcasts and len(node.inputs) > 1:
+                term = unbroadcast(b, term, node.inputs[position], node.outputs[0])
             if rule.wide and node.inputs[position].dtype is not None:
                 term.dtype = arguments[2 + position].dtype if term.dtype is None else term.dtype
                 term = cast_like(b, term, node.inputs[position])

@@ -120,6 +120,8 @@ LINEAR = [
     case("Gemm<alpha=0.5,beta=2.0,transA=1>(a, b, c)", a="3,N", b="3,4", c="4"),
     case("Gemm<transB=1>(a, b, c)", a="N,3", b="4,3", c="N,1", opset=9),
     case("Gemm<transA=1,transB=1>(a, b)", a="3,N", b="4,3"),
+    case("Gemm<transA=1>(a, b, c)", a="N,3,A", b="3,4", c="4", opset=29, in_onnxruntime=False),
+    case("Gemm<transB=1>(a, b)", a="3", b="4,3", opset=29, in_onnxruntime=False),
     case('Einsum<equation="bij,bjk->bik">(a, b)', a="N,2,3", b="N,3,A"),
     case('Einsum<equation="...ij, ...jk">(a, b)', a="N,2,2,3", b="1,2,3,4"),
     case('Einsum<equation="ij,k,j->i">(a, b, c)', a="N,3", b="A", c="3"),
@@ -221,6 +223,7 @@ NORMALIZATIONS = [
         m="3,4",
         opset=23,
     ),
+    case("Attention(q, q, q, m)", q="N,1,2,4", m=[[False, False], [True, True]], opset=23),
     case("y, y2, y3 = Attention(q, k, k, , p, p)", q="N,2,2,4", k="N,2,2,4", p="N,2,A,4", opset=24),
     case("RotaryEmbedding<interleaved=1>(x, c, s, p)", x="1,2,3,4", c="5,2", s="5,2", p=[[0, 4, 2]], opset=23),
 ]
@@ -251,7 +254,8 @@ CONTROL_FLOW = [
         generic=True,
     ),
     case(
-        "s = SequenceConstruct(a, b); t = SequenceInsert(s, a, i); e = SequenceErase(t); y = ConcatFromSequence<axis=0>(e)",
+        "s = SequenceConstruct(a, b); t = SequenceInsert(s, a, i); e = SequenceErase(t);"
+        "y = ConcatFromSequence<axis=0>(e)",
         a="A,2",
         b="B,2",
         i=-1,

@@ -53,6 +53,10 @@ def can_run(model, feed):
         return None
 
 
+def are_close(first, second):
+    return first.shape == second.shape and np.allclose(first, second, 1e-3, 1e-3)
+
+
 def check(case):
     of = floats(case.model.graph.output)
     if not of or not floats(case.model.graph.input) or any(map(draws, suture.load(case.model).graph.nodes)):
@@ -66,12 +70,13 @@ def check(case):
     def oracle(feed):
         outputs, pull_back = jax.vjp(lambda feed: {name: apply(params, feed)[name] for name in of}, feed)
         seeds = {name: normal(*y.shape) if y.ndim else np.ones((), "f4") for name, y in outputs.items()}
+        seeds = {name: jax.numpy.where(jax.numpy.isfinite(outputs[name]), dy, 0) for name, dy in seeds.items()}
         return outputs, seeds, pull_back(seeds)[0]
 
     outputs, seeds, expected = jax.tree.map(np.asarray, oracle(feed))
     graph = differentiate(model, of, list(feed))
     forward = can_run(model, feed)
-    agrees = forward and all(np.allclose(forward[name], outputs[name], 1e-3, 1e-3) for name in of)
+    agrees = forward and all(are_close(forward[name], outputs[name]) for name in of)
     is_portable = agrees and not any(node.op == "Vjp" for node in graph.graph.nodes)
     feed |= {f"{name}_grad": seed for name, seed in seeds.items() if seed.ndim}
     found = run_onnxruntime(graph, feed) if is_portable else suture.compile(graph)(feed)

@@ -79,7 +79,8 @@ def div(b: Builder, dy: Tensor, y: Tensor, p: Tensor, q: Tensor) -> Terms:
 
 @gradient("Mod", broadcasts=True)
 def mod(b: Builder, dy: Tensor, y: Tensor, p: Tensor, q: Tensor, *, fmod: int = 0) -> Terms:
-    return lambda: dy, lambda: b.Mul(dy, b.Round(b.Div(b.Sub(y, p), q)))
+    times = b.Round(b.Div(b.Sub(y, p), q))
+    return lambda: dy, lambda: b.Where(b.IsInf(q), 0, b.Mul(dy, times))
 
 
 @gradient("Pow", broadcasts=True)

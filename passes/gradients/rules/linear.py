@@ -9,6 +9,8 @@ from ..broadcasting import sum_to, unbroadcast
 from ..registry import Terms, generic_gradient, gradient
 from .common import positions_along, rank_of, reshape_like, swap_last_axes
 
+_GEMM_TAKES_ANY_RANK = 29
+
 generic_gradient("Det")
 generic_gradient("DFT", operands=[0])
 generic_gradient("STFT", operands=[0, 2])
@@ -73,10 +75,22 @@ def gemm(
     def product(left: Tensor, right: Tensor, flip_left: int, flip_right: int) -> Tensor:
         return b.Gemm(left, right, alpha=alpha, transA=flip_left, transB=flip_right)
 
+    of_c = c and (lambda: unbroadcast(b, dy if beta == 1 else b.Mul(dy, beta), c, y))
+    if p.rank == 2 or b.model.opsets[""] < _GEMM_TAKES_ANY_RANK:
+        return (
+            lambda: product(q, dy, transB, 1) if transA else product(dy, q, 0, 1 - transB),
+            lambda: product(dy, p, 1, transA) if transB else product(p, dy, 1 - transA, 0),
+            of_c,
+        )
+
+    def flipped(tensor: Tensor) -> Tensor:
+        return swap_last_axes(b, tensor, rank_of(p)) if transA and rank_of(p) > 1 else tensor
+
+    rows, cotangents = b.Flatten(flipped(p), axis=-1), b.Flatten(dy, axis=-1)
     return (
-        lambda: product(q, dy, transB, 1) if transA else product(dy, q, 0, 1 - transB),
-        lambda: product(dy, p, 1, transA) if transB else product(p, dy, 1 - transA, 0),
-        c and (lambda: unbroadcast(b, dy if beta == 1 else b.Mul(dy, beta), c, y)),
+        lambda: flipped(product(dy, q, 0, 1 - transB)),
+        lambda: product(cotangents, rows, 1, 0) if transB else product(rows, cotangents, 1, 0),
+        of_c,
     )
 
 
