@@ -92,12 +92,12 @@ class LoRA(Pass):
         model.header.ir_version = max(model.header.ir_version, 4)  # before that, every initializer was also an input
         layers = self._select(model)
         scale = (self.rank if self.alpha is None else self.alpha) / self.rank
-        pairs: dict[tuple[str, Constant], list[Constant]] = {}
+        pairs: dict[tuple[str, _Linear], list[Constant]] = {}
 
         def adapt(b: Builder, node: Node) -> Tensor | None:
             if (layer := layers.get(node)) is None:
                 return None
-            if (key := (_layer_name(node, layer), layer.weight)) not in pairs:
+            if (key := (_layer_name(node, layer), layer)) not in pairs:
                 pairs[key] = self._new_pair(b, key[0], layer)
             x = b.Transpose(node.inputs[0], perm=[1, 0]) if node.attrs.get("transA") else node.inputs[0]
             for factor in pairs[key]:
@@ -165,16 +165,18 @@ class MergeLoRA(Pass):
                 return None
             scale = float(node.metadata[_SCALE]) / base.attrs.get("alpha", 1.0)
             up, down = (factor.weight for factor in factors)
+            merged = _MergedWeight(layer.weight.weight, layer.transposed, up, down, scale)
             if _has_one_use(base.inputs[1]):
-                layer.weight.weight = _MergedWeight(layer.weight.weight, layer.transposed, up, down, scale)
+                layer.weight.weight = merged
             else:  # a tied weight's other readers keep the old values
-                merged = _MergedWeight(layer.weight.weight, layer.transposed, up, down, scale)
                 own = Constant(b.names.fresh(f"{layer.weight.name}.merged"), merged)
                 model.graph.initializers.append(own)
                 is_read_transposed = layer.transposed != bool(base.attrs.get("transB"))
                 operand = b.Transpose(own, perm=[1, 0]) if is_read_transposed else own
                 base.inputs[1] = b.cast(operand, base.inputs[1].dtype or own.dtype)
-            return node.inputs[0]
+            (y,) = b.node(base.op, base.operands, **base.attrs)  # anew, so that it writes the layer's output itself
+            b.nodes[-1].name, b.nodes[-1].metadata = base.name, base.metadata
+            return y
 
         rewrite(model, merge)
         prune(model)
@@ -205,5 +207,5 @@ class _MergedWeight(Weight):
 
     def load(self) -> np.ndarray:
         base, up, down = (part.load() for part in self._parts)
-        change = self._scale * up @ down
+        change = self._scale * (up @ down)
         return (base + (change if self._transposed else change.T)).astype(self.dtype)

@@ -1,8 +1,9 @@
 """Keeps the state of a run on its devices, and runs batches through it."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from ...graph.errors import InputError
 from ...lowering import Program
 from ...lowering.context import Array, NeedsSteps, NeedsValue
+from ...lowering.program import Verdicts
 from ..compiler import Compiler, signature
 from ..execution import execute, mark_known
 from ..sharding import Placement
@@ -91,6 +93,14 @@ class Engine:
 
     def step(self, part: Part, seed: Seed) -> tuple[Array, Array] | None:
         """A whole step in one executable. Returns the loss and `update`'s report, or None if the graph must be cut."""
+        with self._checking_labels(part):
+            result = self._step(part, seed)
+        if result is None:
+            return None
+        result[2].raise_if_failed()
+        return result[:2]
+
+    def _step(self, part: Part, seed: Seed) -> tuple[Array, Array, Verdicts] | None:
         objective, program, feed = self._prepare(part, training=True)
         if objective.is_cut or program.schedule.untraced:
             return None
@@ -118,22 +128,15 @@ class Engine:
                 logger.info("a shape depends on data, so the step runs as several executables")
                 objective.is_cut = True
                 return None
-            except InputError:
-                self._check_labels(part, thorough=True)
-                raise
-        verdicts.raise_if_failed()
-        return loss, report
+        return loss, report, verdicts
 
     def measure(self, parts: list[Part], seed: Seed, statistics: Arrays, *, training: bool) -> tuple[Measured, int]:
         """The mean loss and gradients over `parts`, and the number of terms in that mean."""
         total: tuple[Measured, int] | None = None
         for index, part in enumerate(parts):
-            objective, program, feed = self._prepare(part, training=training)
-            try:
+            with self._checking_labels(part):
+                objective, program, feed = self._prepare(part, training=training)
                 outputs = self._execute(objective.tuner, program, feed, _key(seed, index), statistics)
-            except InputError:
-                self._check_labels(part, thorough=True)
-                raise
             total = self.merge(total, (objective.measured(outputs), self.recipe.criterion.count(*part)))
             statistics = {**statistics, **total[0].statistics}
         assert total is not None
@@ -187,16 +190,24 @@ class Engine:
         return tuner.buckets.run(inputs, run) if self._pads else run(*tuner.select(inputs))
 
     def _prepare(self, part: Part, *, training: bool) -> tuple[Objective, Program, Arrays]:
-        if (key := signature(part)) not in self._checked:
-            self._check_labels(part, thorough=False)
-            self._checked.add(key)
         objective = self.recipe.objective(*part, lambda: self._output_types(part[0]), training=training)
         program, feed = objective.select(objective.feed(*part, self.state.loss_scale), pad=self._pads)
         return objective, program, self.placement.batch(feed, program.known_inputs)
 
-    def _check_labels(self, part: Part, *, thorough: bool) -> None:
-        probe = functools.cache(lambda: self._output_types(part[0]))
-        self.recipe.criterion.check_shapes(*part, probe, thorough=thorough)
+    @contextlib.contextmanager
+    def _checking_labels(self, part: Part) -> Iterator[None]:
+        """If the graph fails because the labels have the wrong shape, says that, and which shape is right."""
+        check = functools.partial(
+            self.recipe.criterion.check_shapes, *part, functools.cache(lambda: self._output_types(part[0]))
+        )
+        if (key := signature(part)) not in self._checked:
+            check(thorough=False)
+            self._checked.add(key)
+        try:
+            yield
+        except InputError:
+            check(thorough=True)
+            raise
 
     def _output_types(self, inputs: Arrays) -> Arrays:
         if not self.recipe.predictor.general.schedule.untraced:

@@ -16,7 +16,7 @@ from ...graph import Builder, Constant, Model, Tensor, Variable, dtypes
 from ...graph.errors import InputError, OptionError, SutureError
 from ...graph.ir import SUTURE_DOMAIN
 from ...lowering import Target, lowers
-from ...lowering.context import Array, Trace, random_key, tracing
+from ...lowering.context import Array, Trace, known, random_key, tracing
 from ...passes.gradients.registry import generic_gradient
 from ..inputs import as_array
 from .criteria import Arrays, Probe, batch_size
@@ -26,15 +26,17 @@ KIND = f"{SUTURE_DOMAIN}.PythonLoss"
 
 @dataclass(eq=False)
 class _Call:
-    """The loss as a function of the arrays that it reads. `unread` has a type for each of the others, else None."""
+    """The loss as a function of its node's operands. For an array whose values it ignores, that is the shape."""
 
     criterion: "PythonCriterion"
     structure: Any
-    unread: list[Any]
+    unread_dtypes: list[np.dtype | None]
 
     def __call__(self, operands: tuple[Array, ...]) -> Array:
-        read = iter(operands)
-        leaves = [next(read) if kind is None else jnp.zeros(kind.shape, kind.dtype) for kind in self.unread]
+        leaves = [
+            jnp.asarray(operand) if dtype is None else jnp.zeros(known(operand).tolist(), dtype)
+            for operand, dtype in zip(operands, self.unread_dtypes)
+        ]
         return self.criterion.evaluate(*jax.tree.unflatten(self.structure, leaves))
 
 
@@ -44,7 +46,8 @@ _HANDLES = itertools.count()
 
 
 @lowers(KIND)
-def _python_loss(*operands: Array, handle: int) -> Array:
+def _python_loss(*operands: Array, handle: int, interpreter: Any) -> Array:
+    """It takes the interpreter so that shapes arrive as known values."""
     return _CALLS[handle](operands)
 
 
@@ -91,13 +94,11 @@ class PythonCriterion:
             trace.node.outputs = [Variable("loss")]
             traced = jax.make_jaxpr(lambda *leaves: self.evaluate(*jax.tree.unflatten(structure, leaves)))(*types)
         _, is_read = partial_eval.dce_jaxpr(traced.jaxpr, [True])
-        # Only a model's outputs are worth leaving out; a stand-in for another array would have this batch's shape.
-        is_read = [read or k >= len(outputs) for k, read in enumerate(is_read)]
-        self._calls.append(call := _Call(self, structure, [None if r else t for r, t in zip(is_read, types)]))
+        self._calls.append(call := _Call(self, structure, [None if r else t.dtype for r, t in zip(is_read, types)]))
         _CALLS[handle := next(_HANDLES)] = call
         graph.inputs += jax.tree.leaves(fed)
         graph.initializers += own.values()
-        operands = list(itertools.compress(jax.tree.leaves(tensors), is_read))
+        operands = [tensor if read else b.Shape(tensor) for tensor, read in zip(jax.tree.leaves(tensors), is_read)]
         (loss,) = b.node("PythonLoss", operands, domain=SUTURE_DOMAIN, handle=handle)
         loss.dtype = traced.out_avals[0].dtype
         return loss, jax.tree.leaves(fed)

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import suture
-from suture.runtime.training.recipe import TrainingWarning
+from suture import TrainingWarning
 from tests.support import normal, parse, run_onnxruntime
 from tests.training import models
 from tests.training.models import assert_close, assert_identical, batch, classifier
@@ -96,12 +96,14 @@ def test_a_parameter_that_the_loss_never_reads(tmp_path):
         aside=normal(4, 2),
         orphan=normal(5),
     )
-    for loss in ("cross_entropy", lambda outputs, labels: jax.numpy.square(outputs["logits"]).mean()):
+    for loss in ("cross_entropy", lambda outputs, labels: outputs["logits"].sum() / len(outputs["other"])):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             trainer = suture.Trainer(model, loss, optax.adamw(0.1, weight_decay=0.5))
             for size in (8, 3):
                 trainer.step(*batch(size=size))
+        if callable(loss):
+            assert_close({"x": trainer.gradients["used"][:, 0]}, {"x": batch(size=3)[0]["x"].mean(0)})
         assert [str(w.message) for w in caught] == [
             "the loss does not depend on 'aside', 'orphan', which will not change"
         ]
