@@ -121,7 +121,8 @@ class Binding:
             def run(program: Program, feed: Mapping[str, Any]) -> dict[str, Any]:
                 return execute(self._compiler, program, weights, self._placement.batch(feed, program.known_inputs), key)
 
-            if self._compiler.deterministic:  # padding depends on earlier calls, and changes the rounding
+            # Padding depends on earlier calls and changes the rounding, and its sizes need not divide over a mesh.
+            if self._compiler.deterministic or self._placement.mesh is not None:
                 return run(*tuner.select(inputs))
             return tuner.buckets.run(inputs, run, on_host)
 
