@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "suture-exports"
@@ -41,6 +42,17 @@ def optimized_roberta() -> Path:
 def optimized_minilm() -> Path:
     """An older export, in which the optimizer also recognises the attention and the embeddings."""
     return _cached("minilm-optimized", lambda path: _optimize(minilm(), path))
+
+
+def four_bit_minilm() -> Path:
+    def write(path: Path) -> None:
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantizer = MatMulNBitsQuantizer(onnx.load(minilm()), block_size=32)
+        quantizer.process()
+        onnx.save(quantizer.model.model, path)
+
+    return _cached("minilm-4-bit", write)
 
 
 def vit() -> Path:

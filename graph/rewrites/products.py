@@ -68,7 +68,7 @@ def fused_conv(
     return b.Clip(y, *activation_params) if activation == "Clip" else _activate(b, y, activation, activation_params)
 
 
-def _activate(b: Builder, x: Tensor, activation: str, settings: Sequence[float | None]) -> Tensor:
+def _activate(b: Builder, x: Tensor, activation: str, settings: Sequence[Any]) -> Tensor:
     if not activation:
         return x
     refuse(f"the activation {activation!r}", activation not in _ACTIVATIONS)

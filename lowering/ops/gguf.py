@@ -23,7 +23,7 @@ def _number(x: Array, start: int, dtype: type = jnp.float16) -> Array:
 def _planes(x: Array, bits: int, width: int) -> Array:
     """The bit fields of `x`. Each run of `width` bytes gives all its lowest fields, then all the next ones."""
     runs = x.astype(jnp.int32).reshape(len(x), -1, 1, width)
-    return jax.lax.collapse(runs >> np.arange(0, 8, bits, np.int32)[:, None] & 2**bits - 1, 1)
+    return jax.lax.collapse(runs >> np.arange(0, 8, bits, dtype=np.int32)[:, None] & 2**bits - 1, 1)
 
 
 def _scaled(scales: Array, codes: Array, offsets: Array = None) -> Array:

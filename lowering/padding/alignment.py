@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...graph import Tensor
 from .padder import Padded, Padder
 from .sizes import Axis, Size, Unhandled
 
@@ -21,7 +22,7 @@ def window(p: Padder, x: Padded, position: int, target: Axis, start: Size | int 
             tensor = p.Pad(tensor, [before, target.capacity - before - taken], None, [position])
     else:
 
-        def build() -> object:
+        def build() -> Tensor:
             places = p.Add(p.Mul(p.places(target), step), p.scalar(start))
             return p.slots(source, p.Clip(places, 0, p.scalar(source.size - 1)))
 

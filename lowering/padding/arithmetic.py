@@ -62,7 +62,7 @@ class Sizes:
         if not self.varies:
             return p.constant(_each(lambda size: size.hint, self.items), self.dtype)
         if not self.items.ndim:
-            return p.cast(p.scalar(self.items[()]), self.dtype)
+            return p.cast(p.scalar(self.items.item()), self.dtype)
         flat = p.Concat(*(p.Reshape(p.scalar(size), [1]) for size in self.items.flat), axis=0)
         return p.cast(p.Reshape(flat, list(self.items.shape)), self.dtype)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import Node
+from ...graph import Node, Tensor
 from .alignment import conformed, matched, require_whole, window
 from .arithmetic import Sizes
 from .padder import Padded, Padder, pads
@@ -194,7 +194,7 @@ def concat(p: Padder, node: Node, *operands: Padded) -> Padded:
     return result
 
 
-def _before(p: Padder, axis: Axis, trailing: int, offset: Size) -> object:
+def _before(p: Padder, axis: Axis, trailing: int, offset: Size) -> Tensor:
     return p.once(("before", axis, trailing, offset), lambda: p.Less(p.places(axis, trailing), p.scalar(offset)))
 
 

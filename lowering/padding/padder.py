@@ -99,7 +99,7 @@ class Padder(Builder):
 
     def integers(self, x: Padded | None) -> list[int]:
         """The values of an operand that must be known, or none if it is omitted."""
-        value = np.zeros(0) if x is None else self.known(x)
+        value = np.zeros(0, int) if x is None else self.known(x)
         if value is None:
             raise Unhandled("one of its settings is not known while tracing")
         return value.ravel().tolist()

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...graph import Model, Node, Tensor, Variable, prune
+from ...graph import Graph, Model, Node, Tensor, Variable, prune
 from ...graph.builder import Names
 from ...graph.errors import SutureError
 from ...graph.functions import instantiate, key_of, local_functions, splice, standard_body
@@ -162,7 +162,7 @@ class _Sweep:
             return self._keep(node)
         if node.kind in KEPT:
             raise Unhandled("it has a rule of the user's own")
-        sizes = [tensor and self._sizes(tensor) for tensor in node.operands]
+        sizes: list[Any] = [tensor and self._sizes(tensor) for tensor in node.operands]
         are_sizes = sizes and all(value or not tensor for tensor, value in zip(node.operands, sizes))
         if are_sizes and (results := arithmetic.evaluate(p, node, sizes)):
             return results
@@ -178,7 +178,7 @@ class _Sweep:
             return self._keep(node)
         return self._inline(self._body(node))
 
-    def _sizes(self, tensor: Tensor) -> Any:
+    def _sizes(self, tensor: Tensor) -> Sizes | None:
         value = self._became.get(tensor)
         return value if isinstance(value, Sizes) else Sizes.of(self._p.known(self.read(tensor)))
 
@@ -193,11 +193,10 @@ class _Sweep:
         self._p.add(node)
         return []
 
-    def _body(self, node: Node) -> Any:
-        formals = []
-        for tensor in node.operands:
-            formals.append(tensor and Variable(tensor.name))
-            if formal := formals[-1]:
+    def _body(self, node: Node) -> Graph:
+        formals = [Variable(tensor.name) if tensor.name else None for tensor in node.inputs]
+        for tensor, formal in zip(node.inputs, formals):
+            if formal is not None:
                 self._became[formal] = value = self.read(tensor)
                 formal.dtype = value.tensor.dtype
                 formal.dims = tuple(None if axis.is_padded else axis.capacity for axis in value.axes)
@@ -208,7 +207,7 @@ class _Sweep:
             raise Unhandled("it has no rule for padded inputs")
         return body
 
-    def _inline(self, body: Any) -> list[Padded | Sizes]:
+    def _inline(self, body: Graph) -> list[Padded | Sizes]:
         inner = self._p.child()
         outputs = splice(inner, body)
         self.run(inner.nodes)

@@ -25,7 +25,7 @@ def both(path):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [(name, [(1, 16), (3, 41)]) for name in ("minilm", "optimized_minilm", "optimized_roberta")]
+    [(name, [(1, 16), (3, 41)]) for name in ("minilm", "optimized_minilm", "four_bit_minilm", "optimized_roberta")]
     + [("vit", [(1, 224), (2, 224)])],
 )
 def test_float_models(exported, name, sizes):
