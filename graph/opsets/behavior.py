@@ -59,15 +59,17 @@ def _batch_normalization(b: Builder, node: Node, operands: list[Tensor]) -> list
 
 @changed(10, "Dropout")
 def _mask_of_floats(b: Builder, node: Node) -> Replacement:
-    y, *masks = _mask_of_dropped(b, node)
+    y, *masks = _old_dropout(b, node)
     return [y, *(b.CastLike(mask, y) for mask in masks)]
 
 
-@changed(12, "Dropout")
-def _mask_of_dropped(b: Builder, node: Node) -> list[Tensor]:
+def _old_dropout(b: Builder, node: Node) -> list[Tensor]:
     """The old definitions leave the mask open. onnxruntime's is all false, where today's is all true."""
     y, *masks = b.node("Dropout", [node.inputs[0], np.float32(node.attrs.get("ratio", 0.5))], len(node.outputs))
     return [y, *map(b.Not, masks)]
+
+
+changed(12, "Dropout")(_old_dropout)
 
 
 @changed(11, "Resize")

@@ -33,7 +33,8 @@ def _pointwise(x: Array, w: Array, strides: Sequence[int]) -> Array:
 def _depthwise(x: Array, w: Array, window: Window) -> Array:
     """A convolution of each channel alone, as a weighted sum of shifted images. XLA's CPU kernel is far slower."""
     views = window.views(widened(x), 0)
-    return sum(view * per_channel(w[:, 0, *tap], x) for tap, view in views.items()).astype(x.dtype)
+    y: Array = sum(view * per_channel(w[:, 0, *tap], x) for tap, view in views.items())
+    return y.astype(x.dtype)
 
 
 @lowers("Conv")

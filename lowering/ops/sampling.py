@@ -40,7 +40,7 @@ def _terms(x: Array, images: Array, axes: Sequence[Taps], zero_outside: bool) ->
     pixels, terms = jnp.moveaxis(x, 1, -1), []
     for corner in itertools.product(*axes):
         index = [jnp.clip(at, 0, size - 1).astype(np.int32) for (at, _), size in zip(corner, x.shape[2:])]
-        term = pixels.at[images, *index].get(mode="fill") * math.prod(weight for _, weight in corner)[..., None]
+        term = pixels.at[images, *index].get(mode="fill") * math.prod(weight[..., None] for _, weight in corner)
         if zero_outside:
             inside = functools.reduce(jnp.logical_and, [at == clipped for (at, _), clipped in zip(corner, index)])
             term = jnp.where(inside[..., None], term, 0)

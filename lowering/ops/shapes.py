@@ -115,7 +115,7 @@ def depth_to_space(xp: Any, x: Array, *, blocksize: int, mode: str = "DCR") -> A
 
 @lowers("SpaceToDepth")
 def space_to_depth(xp: Any, x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
-    batch, channels, height, width = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    batch, channels, height, width = x.shape[0], x.shape[1], x.shape[2] // blocksize, x.shape[3] // blocksize
     order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = x.reshape(batch, channels, height, blocksize, width, blocksize).transpose(order)
     return blocks.reshape(batch, channels * blocksize**2, height, width)
