@@ -8,6 +8,7 @@ The defaults are those of ONNX Runtime Training's run on MRPC.
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -24,16 +25,26 @@ COLUMNS = [
     ("sentence1", "sentence2", "label"),
     ("question", "sentence", "label"),
 ]
-CLASSES = {"0": 0, "1": 1, "entailment": 0, "not_entailment": 1}
+CLASSES = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "entailment": 0, "not_entailment": 1}
 
 
-def read_pairs(path: Path) -> tuple[list[tuple[str, str]], list[int]]:
-    """In GLUE's files a quotation mark is plain text, so a line is simply split at its tabs."""
+def read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """Each line's number and fields. In GLUE's own files a quotation mark is plain text."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from None
     rows = [(n, [field.strip() for field in line.split("\t")]) for n, line in enumerate(lines, 1) if line.strip()]
+    # A spreadsheet or pandas saves them with whole fields in quotes, and the marks inside doubled.
+    marked = [field for _, row in rows for field in row if '"' in field]
+    is_escaped = any('""' in field for field in marked) or (marked and rows[0][1][0].startswith('"'))
+    if is_escaped and all(re.fullmatch(r'"([^"]|"")*"', field) for field in marked):
+        return [(n, [field[1:-1].replace('""', '"') if '"' in field else field for field in row]) for n, row in rows]
+    return rows
+
+
+def read_pairs(path: Path) -> tuple[list[tuple[str, str]], list[int]]:
+    rows = read_rows(path)
     header = [name.lower() for name in rows[0][1]] if rows else []
     names = next((names for names in COLUMNS if set(names) <= set(header)), None)
     if names is None or len(rows) < 2:

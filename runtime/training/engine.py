@@ -137,7 +137,10 @@ class Engine:
             with self._checking_labels(part):
                 objective, program, feed = self._prepare(part, training=training)
                 outputs = self._execute(objective.tuner, program, feed, _key(seed, index), statistics)
-            total = self.merge(total, (objective.measured(outputs), self.recipe.criterion.count(*part)))
+            measured = objective.measured(outputs)
+            if self.placement.mesh is not None:  # XLA has laid the results out as it liked
+                measured = jax.tree.map(self.placement.place, measured, self.layout(measured))
+            total = self.merge(total, (measured, self.recipe.criterion.count(*part)))
             statistics = {**statistics, **total[0].statistics}
         assert total is not None
         return total
@@ -149,14 +152,13 @@ class Engine:
         if not second[1]:
             return first
         count, share = first[1] + second[1], np.float64(second[1] / (first[1] + second[1]))
-        first_placed, second_placed = self.placed(first[0]), self.placed(second[0])
-        key, layout = ("blend", signature(first_placed, second_placed)), self.layout(second_placed)
-        return self._call(key, blend, layout, first_placed, second_placed, share, donate=(0,)), count
+        key = ("blend", signature(first[0], second[0]))
+        return self._call(key, blend, self.layout(second[0]), first[0], second[0], share, donate=(0,)), count
 
     def apply(self, measured: Measured) -> Array:
         """Updates the state from gradients that `measure` gave. Returns `update`'s report."""
         self._reclaim()
-        self.gradients, measured = None, self.placed(measured)
+        self.gradients = None
         self.state, self.gradients, report = self._call(
             ("update", signature(measured)),
             lambda state, gradients, rest: self.recipe.update(state, replace(rest, gradients=gradients)),
@@ -167,7 +169,6 @@ class Engine:
         return report
 
     def unscaled(self, measured: Measured) -> dict[str, Array]:
-        measured = self.placed(measured)
         key = ("unscale", signature(measured))
         return self._call(key, full_gradients, self.shardings.parameters, self.state, measured)
 
@@ -175,9 +176,6 @@ class Engine:
         whole = self.placement.of()
         gradients = {name: self.placement.of(name) for name in measured.gradients}
         return Measured(whole, gradients, dict.fromkeys(measured.statistics, whole))
-
-    def placed(self, measured: Measured) -> Measured:
-        return jax.tree.map(self.placement.place, measured, self.layout(measured))
 
     def predict(self, inputs: Arrays, seed: Seed) -> dict[str, Any]:
         tuner = self.recipe.predictor

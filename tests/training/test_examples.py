@@ -59,6 +59,11 @@ def test_glue(folder, capsys):
     assert run_onnxruntime("out.onnx", feed)["logits"].argmax(1).tolist() == [1, 0]
 
 
+def test_glue_reads_a_file_that_a_spreadsheet_saved(folder):
+    (folder / "saved.tsv").write_text(f'{HEADER}\n1.0\t1\t2\t"say ""yes"""\tno\n')
+    assert glue.read_pairs(folder / "saved.tsv") == ([('say "yes"', "no")], [1])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
