@@ -126,7 +126,7 @@ def _wait_for(results: Any) -> None:
 
 def _is_on_one_device(arguments: Any) -> bool:
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
-    return all(isinstance(sharding, jax.sharding.SingleDeviceSharding | None) for sharding in shardings)
+    return all(sharding is None or sharding.num_devices == 1 for sharding in shardings)
 
 
 def signature(*values: Any) -> Hashable:

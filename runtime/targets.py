@@ -85,7 +85,7 @@ def compile_for(
 
 def report_on(computation: Computation, compiler: Compiler, card: Card) -> CompileReport:
     function, arguments, donate = computation
-    on_card = jax.sharding.SingleDeviceSharding(card.device)
+    on_card = jax.sharding.make_single_device_sharding(card.device)
     placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=on_card), arguments)
     with tempfile.TemporaryDirectory() as dump:
         executable = compiler.compile(function, placed, donate, xla_dump_to=dump, xla_dump_hlo_as_text=True)
