@@ -194,7 +194,7 @@ def _has_static_size(tensor: Tensor) -> bool:
 
 def _size(tensors: Collection[Tensor]) -> int:
     sized = filter(_has_static_size, tensors)
-    return sum(math.prod(tensor.dims) * np.dtype(tensor.dtype).itemsize for tensor in sized)  # type: ignore[arg-type]
+    return sum(math.prod(map(int, tensor.dims or ())) * np.dtype(tensor.dtype).itemsize for tensor in sized)
 
 
 def _bytes(budget: int | str) -> int:

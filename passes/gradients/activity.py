@@ -86,5 +86,5 @@ def _refuse(nodes: Sequence[Node]) -> None:
         missing[node.kind].append(repr(node.name or node.outputs[0].name))
     if missing:
         lines = [f"  {kind}: {abridged(names, 3)}" for kind, names in sorted(missing.items())]
-        advice = "Register each with suture.passes.gradients.gradient or generic_gradient, or name it in stop=."
+        advice = "Register each with suture.gradient or suture.lowers(differentiable=True), or name it in stop=."
         raise GradientError("\n".join(["the gradient passes through ops that have no rule:", *lines, advice]))

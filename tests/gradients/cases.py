@@ -108,6 +108,7 @@ SHAPES = [
             case(f'ScatterND<reduction="{how}">(x, i, u)', x="3,2", i=[[1], [1]], u="2,2"),
         )
     ),
+    case('ScatterND<reduction="mean">(x, i, u)', x="3,2", i=[[1], [1]], u="2,2", opset=29, in_onnxruntime=False),
     case('TensorScatter<mode="circular">(c, u, i)', c="2,4,A", u="2,2,A", i=[3, 1], opset=24),
     case("OneHot<axis=0>(i, d, v)", i=[0, 2, -1], d=3, v="2"),
 ]

@@ -49,7 +49,7 @@ def scatter(
     *,
     node: Node,
     reduction: str = "none",
-    **axis: int,
+    **axis: Any,
 ) -> Terms:
     def read(values: Tensor) -> Tensor:
         return b.node(node.op.replace("Scatter", "Gather"), [values, indices], **axis)[0]
@@ -67,6 +67,12 @@ def scatter(
             None,
             lambda: b.Mul(read(dy), _other_factors(b, x, updates, read, write)),
         )
+    if reduction == "mean":
+        ones = [b.Add(zeros_like(b, tensor), 1) for tensor in (x, updates)]
+        each = b.Div(dy, write(ones[0], ones[1], "add"))
+        return lambda: each, None, lambda: read(each)
+    if reduction not in ("max", "min"):
+        raise NotPortable
     kept, wins = cast_like(b, b.Equal(x, y), dy), cast_like(b, b.Equal(updates, read(y)), dy)
     share = b.Div(dy, b.Max(write(kept, wins, "add"), 1))
     return lambda: b.Mul(share, kept), None, lambda: b.Mul(read(share), wins)
