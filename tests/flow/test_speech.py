@@ -1,5 +1,8 @@
 """Real models whose output length is predicted from the input."""
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import suture
@@ -17,3 +20,41 @@ def test_piper_without_noise_matches_onnxruntime():
         assert found.shape == expected.shape
         assert relative_error(found, expected) < 1e-3
         assert session.compile_count - compiles <= 8  # each of three spline flows cuts twice, the duration once
+
+
+def spectrogram(waveform):
+    return abs(np.fft.rfft(waveform.reshape(-1, 600) * np.hanning(600)))
+
+
+@pytest.mark.parametrize("length", [8, 13])
+def test_kokoro_sounds_as_in_onnxruntime(length):
+    """The model takes the phase of bins that hold only rounding noise, so onnxruntime does not even match itself."""
+    feed, session = speech.kokoro_feed(length), suture.compile(speech.kokoro_path())
+    (found,), (expected,) = session.run(None, feed), run_onnxruntime(speech.kokoro_path(), feed).values()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (unoptimized,) = onnxruntime.InferenceSession(speech.kokoro_path(), options).run(None, feed)
+    assert found.shape == expected.shape
+    errors = [relative_error(spectrogram(other), spectrogram(expected)) for other in (found, unoptimized)]
+    print(errors, relative_error(found, expected), relative_error(unoptimized, expected))
+    assert errors[0] < 2 * errors[1]
+    assert session.compile_count <= 3
+
+
+@pytest.mark.parametrize("length", [8, 13])
+def test_kokoro_matches_onnxruntime_on_both_sides_of_its_phase(length):
+    model = onnx.load(speech.kokoro_path())
+    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
+    (upsampling,) = (node for node in model.graph.node if node.name.endswith("f0_upsamp/Resize"))
+    spectrum, pitch = stft.output[0], upsampling.input[0]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, (spectrum, pitch)))
+    feed = speech.kokoro_feed(length)
+    expected = run_onnxruntime(model, feed)
+    next(node for node in model.graph.node if spectrum in node.input).input[0] = "spectrum"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("spectrum", onnx.TensorProto.FLOAT, [None] * 4))
+    found = suture.compile(model)({**feed, "spectrum": expected[spectrum]})
+    errors = {name: relative_error(found[name], value) for name, value in expected.items()}
+    print(errors)
+    assert errors["waveform"] < 1e-3
+    assert errors[pitch] < 1e-4
+    assert errors[spectrum] < 1e-2  # sines of a phase that is summed to 1e5 radians in float32
