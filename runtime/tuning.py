@@ -17,7 +17,7 @@ from ..lowering import Program, Target
 from ..lowering.context import Trace, tracing
 from ..lowering.interpreter import Interpreter
 from ..lowering.specialize import specialize
-from ..passes import ChannelsLast, FuseAttention, Pass, Pipeline
+from ..passes import ChannelsLast, FuseAttention, Pass, Pipeline, WidenVectorProducts
 from ..passes.rows import EliminateDeadRows, Plan, RowPlanner
 from .buckets import Buckets
 from .cache import Cache
@@ -38,7 +38,7 @@ class Tuning:
 
 
 TUNINGS = {
-    "cpu": Tuning(5e8, [ChannelsLast()]),
+    "cpu": Tuning(5e8, [ChannelsLast(), WidenVectorProducts()]),
     "gpu": Tuning(5e10, [FuseAttention()]),
 }
 _HEAVY_OPS = {"Conv", "Gemm", "MatMul"}
