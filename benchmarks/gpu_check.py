@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=560, help="the time limit for everything")
     parser.add_argument("--rehearse", action="store_true", help="allow a CPU, and keep the benchmarks small")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the running stage is stopped too
     deadline, output = time.monotonic() + arguments.seconds, arguments.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
     quick = ["--quick"] if arguments.rehearse else []
@@ -42,7 +43,7 @@ def main() -> None:
         wheels = sorted(arguments.wheels.resolve().glob("*.whl")) if arguments.wheels else []
         if wheels:
             runner.run("wheels", 0.1, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "-t", site, *wheels)
-        if runner.run("machine", 0.1, "-c", _DESCRIBE, *(["--rehearse"] if arguments.rehearse else [])):
+        if runner.run("machine", 0.3, "-c", _DESCRIBE, *(["--rehearse"] if arguments.rehearse else [])):
             runner.run("tests", 0.35, "-m", "pytest", "-v", "--tb=short", "-m", "gpu", "tests/gpu")
             runner.run("streams", 0.3, "-m", "benchmarks.streams", "--output", output / "streams.jsonl", *quick)
             runner.run("peers", 1, "-m", "benchmarks", *arguments.rows, "--output", output / "peers.jsonl", *quick)
