@@ -16,6 +16,7 @@ from .recompute import Recompute
 from .rows import EliminateDeadRows
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
+from .tie import Tie
 from .untie import Untie
 from .widen_vector_products import WidenVectorProducts
 
@@ -37,6 +38,7 @@ __all__ = [
     "Recompute",
     "ShareInitializers",
     "Simplify",
+    "Tie",
     "TrainingMode",
     "Untie",
     "WidenVectorProducts",
