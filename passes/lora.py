@@ -118,7 +118,7 @@ class LoRA(Pass):
             node: [(name := _layer_name(node, layer)), f"{name}.weight", layer.weight.name, node.name]
             for node, layer in layers.items()
         }
-        selected = {}
+        selected: dict[Node, _Linear] = {}
         for pattern in as_patterns(self.targets):
             if not (nodes := matching(pattern, names)):
                 hint = suggestion(pattern, (aliases[0] for aliases in names.values()))
@@ -188,7 +188,7 @@ def _has_one_use(tensor: Tensor) -> bool:
 
 def _factors(branch: Tensor) -> list[Constant]:
     """B and A, from the scaled result of an adapter."""
-    factors = []
+    factors: list[Constant] = []
     node = branch.producer and branch.producer.inputs[0].producer
     while node and len(factors) < 2 and (layer := _linear(node)):
         factors.append(layer.weight)

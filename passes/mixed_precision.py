@@ -63,7 +63,9 @@ class _Narrower:
         floats = [tensor for tensor in node.inputs if tensor.name and tensor.dtype == np.float32]
         if not floats or not self._runs_narrow(node, floats):
             return None
-        operands = [self._narrowed(b, node, tensor) if tensor in floats else tensor for tensor in node.operands]
+        operands = [
+            self._narrowed(b, node, tensor) if tensor and tensor in floats else tensor for tensor in node.operands
+        ]
         results = []
         for old, new in zip(node.outputs, b.node(node.op, operands, len(node.outputs), node.domain, **node.attrs)):
             if old.dtype == np.float32:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ..graph import Constant
 from ..graph.errors import OptionError, suggestion
@@ -89,7 +89,7 @@ class Placement:
     def of(self, weight: str | None = None) -> Sharding:
         """The sharding of the named weight; that of any other array is replicated."""
         if self.mesh is None:
-            return SingleDeviceSharding(self.device)
+            return jax.sharding.make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, self._specs.get(weight or "", PartitionSpec()))
 
     def place(self, values: Any, sharding: Sharding) -> jax.Array:

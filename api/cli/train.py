@@ -1,8 +1,10 @@
 """`suture train`."""
 
+import contextlib
 import math
 import signal
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +20,21 @@ if TYPE_CHECKING:
 Patterns = list[str] | None
 
 
+@contextlib.contextmanager
+def _as_a_job() -> Iterator[None]:
+    """Stops as on Ctrl-C when a scheduler asks, in the background too, and shows each warning as one line."""
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
+            yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+@_as_a_job()
 def train(
     model: ModelPath,
     data: Annotated[Path, Option(help="The named inputs and labels, as .npz or .safetensors, one example a row.")],
@@ -114,7 +131,6 @@ def train(
         "clip_norm": clip_norm,
     }
     modes: dict[str, Any] = {"accumulate": accumulate, "dropout": dropout, "precision": precision}
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
     trainer = Trainer(
         model,
         term,
@@ -144,8 +160,6 @@ def train(
 
     # A constant rate lets a finished run be continued for more epochs.
     length = {} if schedule == "constant" else {"number_of_updates": updates}
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     result = fit(
         trainer,
         examples,

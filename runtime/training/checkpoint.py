@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import safetensors
 
 from ...graph import Model
@@ -38,7 +39,7 @@ def identify(model: Model, variable: Iterable[str]) -> dict[str, Any]:
     weights = dict.fromkeys(sorted(model.initializers.keys() - set(variable)), 0)
     for name, tensor in model.initializers.items():
         for chunk in tensor.weight.chunks() if name in weights and tensor.dtype != object else ():
-            weights[name] = zlib.crc32(chunk, weights[name])
+            weights[name] = zlib.crc32(np.frombuffer(chunk, np.uint8).data, weights[name])
     return {"graph": zlib.crc32(json.dumps(graph).encode()), "frozen": weights}
 
 

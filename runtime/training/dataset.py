@@ -43,5 +43,5 @@ class Dataset:
         total = 0
         for array in jax.tree.leaves((self.inputs, self.labels)):
             plain = np.ascontiguousarray(array.astype(str) if array.dtype == object else array)
-            total = zlib.crc32(plain.view(np.uint8), total)
+            total = zlib.crc32(plain.view(np.uint8).data, total)
         return total

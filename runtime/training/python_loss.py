@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,9 @@ class PythonCriterion:
         self._inputs = {tensor.name for tensor in model.required_inputs}
         self._calls: list[_Call] = []
         taken = Builder(model).names
-        self.parameters = [Constant(name, _initial_values(name, value)) for name, value in parameters.items()]
+        self.parameters: Sequence[Constant] = [
+            Constant(name, _initial_values(name, value)) for name, value in parameters.items()
+        ]
         if clashes := [name for name in parameters if name in taken]:
             raise OptionError(f"loss_parameters: the model already uses the name {clashes[0]!r}")
         try:

@@ -136,3 +136,20 @@ def test_weights_that_an_exporter_merged_train_apart(style):
     example = batch()[0], normal(8, 4)
     assert list(trainer.parameters) == ["tied", "one.bias", "two.bias"]
     assert_close(trainer.compute_gradients(*example), jax.grad(loss)(trainer.parameters, *example), 1e-4)
+
+
+def test_a_folded_output_layer_can_be_tied_again():
+    model = parse(
+        """lm (int64[n] ids) => (float[n, 5] logits) {
+            e = Gather(table, ids)
+            h = MatMul(e, mix)
+            logits = MatMul(h, out)
+        }""",
+        table=normal(5, 5),
+        mix=normal(5, 5, seed=1),
+        out=normal(5, 5).T,
+    )
+    example = {"ids": np.arange(4)}, np.arange(4)
+    apart = suture.Trainer(model).compute_gradients(*example)
+    tied = suture.Trainer(suture.passes.Pipeline("tie").run(model)).compute_gradients(*example)
+    assert_close(tied, {"table": apart["table"] + apart["out"].T, "mix": apart["mix"]})
