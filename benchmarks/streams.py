@@ -36,9 +36,9 @@ def _workloads(pipeline: str, quick: bool) -> dict[str, Callable[[], Callable[[]
         return functools.partial(session, {"pixel_values": images})
 
     def roberta_step() -> Callable[[], Any]:
-        model = graphs.roberta(1 if quick else 4, vocabulary=1000)
+        model = graphs.roberta(4, vocabulary=1000)
         trainer = suture.Trainer(model, loss="cross_entropy", optimizer=optax.adamw(2e-5), pipeline=pipeline)
-        ids = np.ones((8, 8 if quick else 128), np.int64)
+        ids = np.ones((8, 128), np.int64)
         return functools.partial(trainer.step, {"input_ids": ids, "attention_mask": ids}, np.zeros(8, np.int64))
 
     small = {"inception, batch 1": lambda: inception(1)}
