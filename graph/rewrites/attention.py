@@ -127,9 +127,9 @@ def _attend(
         scores = b.Add(scores, b.Where(_visible(b, mask, keys, size_of(b, q, 0)), b.like(0, scores), filtered))
     if is_causal:
         count = size_of(b, q, 2)
-        queries = plus(b, positions(b, count), pasts[0] and size_of(b, pasts[0], 2))
-        # onnxruntime lets a lone query see every key.
-        earlier = b.Or(b.LessOrEqual(keys, b.Unsqueeze(queries, [1])), b.Equal(count, 1))
+        queries = b.Unsqueeze(positions(b, count), [1])
+        earlier = b.LessOrEqual(keys, plus(b, queries, pasts[0] and size_of(b, pasts[0], 2)))
+        earlier = b.Or(earlier, b.Equal(queries, b.Sub(count, 1)))  # onnxruntime lets the last query see every key
         scores = b.Where(earlier, scores, lowest(scores))
     return merge_heads(b, b.MatMul(b.Softmax(scores, axis=-1), v)), k, v
 

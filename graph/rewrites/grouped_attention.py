@@ -61,8 +61,11 @@ def group_query_attention(
     count, total = size_of(b, query, 1), b.Reshape(b.cast(total_length, np.int64), [1])
     ends = b.Add(b.Reshape(b.cast(last_positions, np.int64), [-1, 1]), 1)
     # A first prompt starts at zero, and its shorter rows are padded on the right.
-    starts = b.Where(b.Equal(count, total), 0, b.Sub(ends, count))
+    is_prompt = b.Equal(count, total)
+    starts = b.Where(is_prompt, 0, b.Sub(ends, count))
     places = b.Add(starts, positions(b, count))
+    if position_ids:  # a first prompt counts on from the very first of them
+        position_ids = b.Where(is_prompt, b.Add(places, b.Gather(b.Reshape(position_ids, [-1]), 0)), position_ids)
     if do_rotary and cos and sin:
         q, k = (rotate(b, x, position_ids or places, cos, sin, rotary_interleaved) for x in (q, k))
     capacity = total if past_key is None else b.Max(total, size_of(b, past_key, 2))
@@ -89,8 +92,7 @@ def _appended(
     b: Builder, past: Tensor | None, new: Tensor, capacity: Tensor, is_past: Tensor, places: Tensor
 ) -> Tensor:
     """The cache with `new` written at `places`, and zeros after them."""
-    if past is None:
-        return _lengthened(b, new, 2, capacity)
+    past = past or b.Slice(new, [0], [0], [2])
     kept = b.Where(is_past, _lengthened(b, past, 2, capacity), 0)
     return b.ScatterElements(kept, b.Expand(places, b.Shape(new)), new, axis=2)
 

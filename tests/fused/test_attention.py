@@ -25,6 +25,7 @@ def ints(*values):
         ([(normal(2, 5, 5) > -0.5).astype(np.int32)], 1, {}),
         ([None, None, normal(1, 2, 5, 5)], 1, {"unidirectional": 1}),
         ([LONG_MASK, normal(2, 2, 2, 3, 4)], 2, {"unidirectional": 1}),
+        ([MASK], 1, {"unidirectional": 1}),
         ([MASK], 1, {"qkv_hidden_sizes": [6, 6, 12]}),
     ],
 )
@@ -42,6 +43,9 @@ def test_quantized_attention():
     ("inputs", "outputs", "attrs"),
     [
         ([Q, K, V], 1, {}),
+        ([Q, K, V], 1, {"unidirectional": 1}),
+        ([Q, -Q, Q * 2, None, MASK], 1, {"unidirectional": 1}),
+        ([Q, normal(2, 2, 7, 4), normal(2, 2, 7, 4, seed=1), BIAS], 1, {}),
         ([Q, K, V, normal(28), ints(7, 3)], 1, {"scale": 0.3}),
         ([Q, K, V, None, None, normal(2, 1, 5, 7)], 1, {}),
         ([Q, normal(2, 2, 7, 4), normal(2, 2, 7, 4, seed=1)], 1, {}),
@@ -84,8 +88,19 @@ def grouped(count, past, ends, total, packed=False, extra=(), **attrs):
         grouped(3, 4, [7], 7, do_rotary=1, local_window_size=3, softcap=2.0, scale=0.4),
         grouped(1, 12, [7, 4], 7, smooth_softmax=1),
         grouped(1, 6, [7, 7], 7, do_rotary=1, extra=[np.array([[9], [2]]), normal(2, 1, 1, 7), normal(4)]),
+        grouped(3, 0, [3, 3], 3, do_rotary=1, extra=[np.array([[4, 9, 2], [0, 0, 1]])]),
+        grouped(3, 0, [3, 2], 3, causal=0),
     ],
-    ids=["no cache", "padded prompt", "ragged step", "window", "fixed buffer", "positions, bias and sink"],
+    ids=[
+        "no cache",
+        "padded prompt",
+        "ragged step",
+        "window",
+        "fixed buffer",
+        "positions, bias and sink",
+        "prompt positions",
+        "not causal",
+    ],
 )
 def test_group_query_attention(case):
     assert_matches(*case)
