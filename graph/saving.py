@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import uuid
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -11,8 +12,8 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from . import wire
-from .errors import OptionError, StorageError
-from .ir import Model
+from .errors import OptionError, StorageError, abridged
+from .ir import SUTURE_DOMAIN, Model
 from .layout import Layout, Plan, movable_weights
 from .loading import ModelSource, load
 from .transaction import Pieces, replace_models
@@ -35,6 +36,7 @@ def save(model: ModelSource, path: str | os.PathLike[str], *, external_data: boo
         suture.save(suture.load("model.onnx"), "model.onnx")  # safe, even while a session uses the file
     """
     model, path = load(model), _file_path(path)
+    _warn_of_generic_nodes(model)
     data_path = path.with_name(f"{path.name}.data")
     if external_data is False or not (external_data or model.layout):
         pieces = _embedded(model)
@@ -59,7 +61,17 @@ def save_together(models: Mapping[str | os.PathLike[str], ModelSource], data_fil
         raise OptionError(f"the models must go to one folder; found {sorted(map(str, folders))}")
     if Path(data_file).name != data_file or data_file in ("", "..", *(path.name for path in loaded)):
         raise OptionError(f"data_file must be a file name of its own, with no folder; found {data_file!r}")
+    for model in loaded.values():
+        _warn_of_generic_nodes(model)
     _save_external(loaded, next(iter(loaded)).with_name(data_file))
+
+
+def _warn_of_generic_nodes(model: Model) -> None:
+    bodies = {function.name for function in model.functions if function.domain == SUTURE_DOMAIN}
+    nodes = [node for node in model.graph.all_nodes() if node.domain == SUTURE_DOMAIN and node.op not in bodies]
+    if nodes:
+        names = (f"{node.name!r} ({node.attrs.get('forward_op', node.op)})" for node in nodes)
+        warnings.warn(f"only Suture can run this model, because of the nodes {abridged(names)}", stacklevel=3)
 
 
 def _file_path(path: str | os.PathLike[str]) -> Path:
