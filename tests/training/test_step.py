@@ -219,3 +219,12 @@ def test_prediction_and_evaluation_use_the_current_weights():
 def test_bad_options_are_named(options, message):
     with pytest.raises(suture.SutureError, match=message):
         suture.Trainer(classifier(), **options)
+
+
+def test_recomputation_streams_and_dumps_leave_the_result_alone(tmp_path):
+    options = {"recompute": True, "pipeline": "simplify,assign-streams", "dump_dir": tmp_path}
+    trainer = suture.Trainer(classifier(), **options)
+    trainer.step(*batch())
+    assert_close(trainer.gradients, jax.grad(models.cross_entropy)(models.weights(), *batch()))
+    stages = [path.stem.partition("-")[2] for path in sorted(tmp_path.glob("tuned-00/*.onnx"))]
+    assert stages[-3:] == ["gradient", "recompute", "assign-streams"]
