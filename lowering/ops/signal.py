@@ -52,7 +52,10 @@ def stft(signal: Array, step: Array, window: Array = None, length: Array = None,
         raise ValueError(f"frames of {size} with a step of {step.item()} do not fit {signal.shape[1]} samples")
     starts = jnp.arange((signal.shape[1] - size) // step.item() + 1, dtype=np.int32) * step.item()
     frames = jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(numbers, start, size, 1), out_axes=1)(starts)
-    return _as_parts(_forward(frames if window is None else frames * window, size, 2, onesided))
+    spectrum = _forward(frames if window is None else frames * window, size, 2, onesided)
+    # Exporters write the phase as Atan(imaginary / real), and count on rounding to keep a sounding frame from 0 / 0.
+    has_cancelled = (spectrum == 0) & (spectrum != 0).any(axis=2, keepdims=True)
+    return _as_parts(spectrum + has_cancelled * jnp.finfo(spectrum.dtype).tiny)
 
 
 @lowers("MelWeightMatrix", known=["bands", "dft_length", "sample_rate", "low_hertz", "high_hertz"])

@@ -153,3 +153,9 @@ def test_attention_mask_of_length_one_broadcasts_at_opset_23_and_is_padded_later
     unmasked = run("Attention", query, key, value, opset=23)
     np.testing.assert_allclose(run("Attention", query, key, value, mask, opset=23), unmasked, 1e-6)
     np.testing.assert_allclose(run("Attention", query, key, value, mask, opset=24), value[:, :, [0, 0]], 1e-6)
+
+
+def test_stft_of_a_constant_frame_has_a_phase():
+    spectrum = run("STFT", np.ones((1, 8, 1), np.float32), Fixed(8, np.int64), np.ones(8, np.float32))
+    np.testing.assert_allclose(spectrum[0, 0, :, 0], [8, 0, 0, 0, 0], atol=1e-30)
+    assert np.isfinite(spectrum[..., 1] / spectrum[..., 0]).all()
