@@ -119,7 +119,6 @@ class Trainer(Saving):
         self._run = Run(int(seed))
         self._accumulate = int(accumulate)
         self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else source.graph.name
-        self.gradient_norm: float | None = None
 
     def step(self, inputs: Mapping[str, Any], labels: Any = None, *, stream: Any = None) -> jax.Array:
         """Trains on one batch, and returns its loss before the update.
@@ -155,8 +154,8 @@ class Trainer(Saving):
                 self._review(report)
 
     def _review(self, report: jax.Array) -> None:
-        loss, self.gradient_norm = np.asarray(report).tolist()
-        if np.isfinite([loss, self.gradient_norm]).all():
+        loss, self._run.gradient_norm = np.asarray(report).tolist()
+        if np.isfinite([loss, self._run.gradient_norm]).all():
             return
         self._run.skipped += 1
         if not np.isfinite(loss):
@@ -233,6 +232,11 @@ class Trainer(Saving):
         if not self._recipe.keeps_gradients:
             raise OptionError("on a GPU the gradients are kept only with keep_gradients=True; or use compute_gradients")
         return self._engine.lend("gradients")
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """The norm of all the gradients of the last update, before any clipping."""
+        return self._run.gradient_norm
 
     @property
     def statistics(self) -> dict[str, jax.Array]:

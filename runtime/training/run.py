@@ -16,6 +16,7 @@ class Run:
     seed: int
     steps: int = 0
     skipped: int = 0
+    gradient_norm: float | None = None
     pending_steps: int = 0
     pending: tuple[Measured, int] | None = None
 

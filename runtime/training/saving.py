@@ -39,7 +39,7 @@ class Saving:
             extra: Anything that JSON can hold, such as a position in the data. `load_checkpoint` returns it.
         """
         run, (pending, terms) = self._run, self._run.pending or (None, 0)
-        counters = {"seed": run.seed, "steps": run.steps, "skipped": run.skipped, "pending_steps": run.pending_steps}
+        counters = {name: value for name, value in vars(run).items() if name != "pending"}
         waiting = pending and {
             "terms": terms,
             "loss": str(pending.loss.dtype),
