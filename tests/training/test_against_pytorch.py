@@ -30,7 +30,7 @@ def pytorch_losses(module, optimizer, batches, loss=torch.nn.functional.cross_en
 def assert_follows(trainer, batches, expected, tolerance):
     found = np.array([trainer.step(*batch) for batch in batches])
     print(f"loss {expected[0]:.4f} to {expected[-1]:.4f}; largest difference {np.abs(found - expected).max():.2e}")
-    assert expected[-1] < expected[0]
+    assert expected[-4] < expected[0]  # the same batch
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
