@@ -59,7 +59,8 @@ def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
 @rounds_once
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     # jax.nn.gelu goes through erfc, which XLA expands to several times the code of erf.
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 

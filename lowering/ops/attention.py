@@ -1,6 +1,7 @@
 """Attention and its position embeddings."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from ...graph import dtypes
 from ..context import Array
 from ..registry import lowers
 from .indexing import gather
+from .numerics import widened
 
 
 def split_heads(x: Array, heads: int | None) -> Array:
@@ -101,6 +103,25 @@ def attention(
     weights = _probabilities(precise).astype(q.dtype)
     y = _grouped_product("bhqk,bhkd->bhqd", weights, v).astype(q.dtype)
     return merge_heads(y) if query.ndim == 3 else y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]
+
+
+@lowers("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    prob_mod: Callable[[Array], list[Array]] | None = None,
+    scale: float | None = None,
+    score_mod: Callable[[Array], list[Array]] | None = None,
+    softmax_precision: int | None = None,
+) -> Array:
+    """ONNX's function body cannot hold subgraphs that capture weights."""
+    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
+    scores = _grouped_product("bhqd,bhkd->bhqk", widened(query), widened(key)) * scale
+    scores = scores if softmax_precision is None else scores.astype(dtypes.from_onnx(softmax_precision))
+    weights = jax.nn.softmax(score_mod(scores)[0] if score_mod else scores)
+    return _grouped_product("bhqk,bhkd->bhqd", prob_mod(weights)[0] if prob_mod else weights, value).astype(query.dtype)
 
 
 @lowers("RotaryEmbedding")

@@ -90,10 +90,20 @@ def split(
 def pad(xp: Any, x: Array, pads: Array, value: Array = None, axes: Array = None, *, mode: str = "constant") -> Array:
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
-    cropped = x[tuple(slice(max(-low, 0), size - max(-high, 0)) for size, (low, high) in zip(x.shape, widths.tolist()))]
     chosen("mode", mode, dict.fromkeys(["constant", "edge", "reflect", "wrap"]))
-    options = {"constant_values": value.reshape(())} if mode == "constant" and value is not None else {}
-    return xp.pad(cropped, np.maximum(widths, 0).tolist(), mode, **options) if x.ndim else x
+    added, removed = np.maximum(widths, 0).tolist(), np.maximum(-widths, 0).tolist()
+    if not x.ndim:
+        return x
+    if mode != "constant":
+        return xp.pad(_cropped(x, removed), added, mode)
+    # A crop may reach past the data, into the padding at the other end.
+    return _cropped(xp.pad(x, added, constant_values=0 if value is None else value.reshape(())), removed)
+
+
+def _cropped(x: Array, widths: list[list[int]]) -> Array:
+    if any(low + high > size for size, (low, high) in zip(x.shape, widths)):
+        raise ValueError("the negative pads remove more than there is")
+    return x[tuple(slice(low, size - high) for size, (low, high) in zip(x.shape, widths))]
 
 
 @lowers("Trilu", hints=["k"])
