@@ -108,7 +108,7 @@ def fold_batch_norms(module: Logits) -> Logits:
         if isinstance(getattr(layer, "normalization", None), torch.nn.BatchNorm2d):
             layer.convolution = torch.nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
             layer.normalization = torch.nn.Identity()
-    return module
+    return module.requires_grad_()  # a bias made by folding starts frozen
 
 
 class _Adapted(torch.nn.Module):

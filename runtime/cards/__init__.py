@@ -47,8 +47,8 @@ def _check_plugin() -> None:
     try:
         found = importlib.metadata.version(_PLUGIN)
     except importlib.metadata.PackageNotFoundError:
-        raise DeviceError("compiling for a GPU needs XLA's CUDA plugin: pip install 'suture[cuda-compile]'") from None
+        raise DeviceError("compiling for a GPU needs XLA's CUDA plugin: install Suture's cuda-compile extra") from None
     if found != jax.lib.__version__:
         raise DeviceError(
-            f"{_PLUGIN} is {found}, but jaxlib is {jax.lib.__version__}: pip install 'suture[cuda-compile]'"
+            f"{_PLUGIN} is {found}, but jaxlib is {jax.lib.__version__}: install Suture's cuda-compile extra"
         )
