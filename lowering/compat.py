@@ -9,6 +9,8 @@ from jax._src import hardware_utils, xla_bridge
 from jax._src import lib as jaxlib
 
 JAX_VERSION = jax.__version_info__[:2]
+# On a CPU, later versions take several times as long over a product with one row as over one with two.
+HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
 
 _metadata = importlib.import_module(
     "jax.experimental.xla_metadata" if JAX_VERSION >= (0, 11) else "jax.experimental.scheduling_groups"

@@ -16,8 +16,8 @@ _MIN_MATRIX_SIZE = 1 << 16
 class WidenVectorProducts(Pass):
     """Adds a row of zeros to the vector of each large float32 vector-matrix product with static shapes.
 
-    XLA runs a vector's product on one thread, and a matrix's on all. Reading the matrix bounds both, so the second row
-    is free. Such products are nearly all the work of decoding a token.
+    Newer versions of XLA have a fast CPU kernel only for two rows or more. Reading the matrix bounds such a product,
+    so the second row costs little. These products are nearly all the work of decoding a token.
     """
 
     def apply(self, model: Model) -> None:
