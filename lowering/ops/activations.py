@@ -1,5 +1,6 @@
 """Activations. Those missing here run through ONNX's function bodies."""
 
+import functools
 import math
 
 import jax
@@ -77,10 +78,29 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
     return jax.nn.softmax(x, axis) if x.size else x
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
+def log_total(shifted: Array, axis: int) -> Array:
+    """The log of the summed exponentials of values whose maximum is zero. Its 1 would round a small rest away."""
+    is_peak = shifted == 0
+    rest = jnp.where(is_peak, 0, jnp.exp(shifted)).sum(axis, keepdims=True)
+    return jnp.log1p(rest + (is_peak.sum(axis, shifted.dtype, keepdims=True) - 1))
+
+
+@log_total.defjvp
+def _log_total_tangent(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    total = log_total(primals[0], axis)
+    return total, (jnp.exp(primals[0] - total) * tangents[0]).sum(axis, keepdims=True)
+
+
+def below_peak(x: Array, axis: int) -> Array:
+    return x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
+
+
 @lowers("LogSoftmax")
 @rounds_once
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.log_softmax(x, axis) if x.size else x
+    shifted = below_peak(x, axis)
+    return shifted - log_total(shifted, axis)
 
 
 @lowers("Hardmax")

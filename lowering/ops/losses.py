@@ -1,10 +1,10 @@
 """Classification losses."""
 
-import jax
 import jax.numpy as jnp
 
 from ..context import Array
 from ..registry import lowers
+from .activations import below_peak, log_total
 from .indexing import require_within
 from .numerics import chosen, widened
 
@@ -38,7 +38,7 @@ def negative_log_likelihood(
 def softmax_cross_entropy(
     x: Array, labels: Array, weights: Array = None, *, reduction: str = "mean", ignore_index: int | None = None
 ) -> tuple[Array, Array]:
-    shifted = widened(x) - jax.lax.stop_gradient(x.max(1, keepdims=True))
-    log_total = jnp.log(jnp.exp(shifted).sum(1, keepdims=True))
-    loss = _loss(shifted, log_total, labels, weights, reduction, ignore_index)
-    return loss.astype(x.dtype), (shifted - log_total).astype(x.dtype)
+    shifted = below_peak(widened(x), 1)
+    offset = log_total(shifted, 1)
+    loss = _loss(shifted, offset, labels, weights, reduction, ignore_index)
+    return loss.astype(x.dtype), (shifted - offset).astype(x.dtype)

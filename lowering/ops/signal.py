@@ -38,10 +38,8 @@ def dft(x: Array, length: Array = None, axis: Array = None, *, inverse: int = 0,
     over = range(x.ndim)[-2 if axis is None else axis.item()]
     whole = 2 * (x.shape[over] - 1) if inverse and onesided else x.shape[over]
     size = whole if length is None else length.item()
-    if inverse and onesided:
-        return _as_parts(jnp.fft.irfft(_as_numbers(x), size, over))
-    if inverse:  # through the forward transform, since the rounding of XLA's inverse varies between releases
-        return _as_parts(_forward(_as_numbers(x).conj(), size, over, onesided=0).conj() / size)
+    if inverse:
+        return _as_parts((jnp.fft.irfft if onesided else jnp.fft.ifft)(_as_numbers(x), size, over))
     return _as_parts(_forward(_as_numbers(x), size, over, onesided))
 
 

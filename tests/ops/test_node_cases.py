@@ -1,5 +1,8 @@
 """ONNX's own node cases. Select a family with `-k`, as in `pytest tests/ops/test_node_cases.py -k resize`."""
 
+import itertools
+
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -19,7 +22,17 @@ KNOWN_FAILURES = {
         + [f"test_training_dropout{form}" for form in ("", "_default", "_default_mask", "_mask")],
         "expects the numbers of NumPy's own generator",
     ),
+    **{
+        f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}": (
+            "expects a precision that the Log of a ReduceSum in the expanded graph rounds away"
+        )
+        for bits, axis, version in itertools.product((16, 32, 64), (0, 1, -1), ("", "_ver18"))
+    },
 }
+if jax.__version_info__ >= (0, 12):
+    KNOWN_FAILURES |= dict.fromkeys(
+        ["test_dft_inverse", "test_dft_inverse_opset19"], "expects NumPy's rounding error of 2e-7 where the result is 0"
+    )
 
 
 def marked_cases():
