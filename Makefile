@@ -26,7 +26,7 @@ lint: $(VENV)/.has-lint
 	rm -rf build/lib build/installed
 	$(BIN)/python -m pip install -q --no-deps --target build/installed .
 	cd build/installed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p suture
-	cd build/installed && PYTHONPATH=. $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/installed && PYTHONPATH=. $(abspath $(BIN))/lint-imports --no-cache ../../pyproject.toml
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -43,6 +43,8 @@ class MixedPrecision(Pass):
 
     def apply(self, model: Model) -> None:
         normalize(model)
+        if self.dtype == "bfloat16":  # convolutions and pools take it from this opset on
+            model.opsets[""] = max(model.opsets[""], 22)
         infer_types(model)
         rewrite(model, _Narrower(model, dtypes.from_onnx(HALF_TYPES[self.dtype])).narrow)
         prune(model)

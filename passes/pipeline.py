@@ -50,8 +50,8 @@ class Pipeline:
     def run(self, model: ModelSource, dump_dir: str | os.PathLike[str] | None = None) -> Model:
         """Returns a new model; `model` is untouched.
 
-        `dump_dir` gets the input and the graph after each pass, as `.onnx` and as text, a summary and a page. If a pass fails,
-        it also gets the command that repeats the failure.
+        `dump_dir` gets the input and the graph after each pass, as `.onnx` and as text, a summary and a page. If a pass
+        fails, it also gets the command that repeats the failure.
         """
         model = load(model).copy()
         check(model)

@@ -13,6 +13,7 @@ from ..graph.errors import GradientError, OptionError
 from ..graph.functions import instantiate, key_of, local_functions
 from ..graph.order import needed_for
 from ..graph.schemas import draws, signature
+from ..graph.traits import sizes
 from .base import Pass
 from .gradients.backward import ORIGIN, origin_name
 from .gradients.blocks import find_blocks
@@ -194,7 +195,7 @@ def _has_static_size(tensor: Tensor) -> bool:
 
 def _size(tensors: Collection[Tensor]) -> int:
     sized = filter(_has_static_size, tensors)
-    return sum(math.prod(map(int, tensor.dims or ())) * np.dtype(tensor.dtype).itemsize for tensor in sized)
+    return sum(math.prod(sizes(tensor)) * np.dtype(tensor.dtype).itemsize for tensor in sized)
 
 
 def _bytes(budget: int | str) -> int:

@@ -34,7 +34,7 @@ def _format_value(value: Any) -> str:
 def parse(text: str) -> list[tuple[str, dict[str, Value]]]:
     """The name and options of each pass. Options are separated by spaces or commas."""
     tokens = _Tokens(text)
-    passes = []
+    passes: list[tuple[str, dict[str, Value]]] = []
     while not tokens.accept(""):
         if passes:
             tokens.expect(",")

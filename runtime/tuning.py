@@ -13,7 +13,7 @@ import numpy as np
 from ..graph import Model
 from ..graph.order import needed_for
 from ..graph.traits import flops, is_static
-from ..lowering import Program, Target
+from ..lowering import Program, Target, compat
 from ..lowering.context import Trace, tracing
 from ..lowering.interpreter import Interpreter
 from ..lowering.specialize import specialize
@@ -38,7 +38,7 @@ class Tuning:
 
 
 TUNINGS = {
-    "cpu": Tuning(5e8, [ChannelsLast(), WidenVectorProducts()]),
+    "cpu": Tuning(5e8, [ChannelsLast(), *([] if compat.HAS_FAST_VECTOR_PRODUCTS else [WidenVectorProducts()])]),
     "gpu": Tuning(5e10, [FuseAttention()]),
 }
 _HEAVY_OPS = {"Conv", "Gemm", "MatMul"}

@@ -17,7 +17,8 @@ JOB = """
 import numpy as np, optax, suture
 assert "site-packages" in suture.__file__
 data = np.load("data.npz")
-suture.passes.Pipeline("simplify,gradient,share-initializers,layout-external-data,assign-streams").run("model.onnx", "dump")
+pipeline = suture.passes.Pipeline("simplify,gradient,share-initializers,layout-external-data,assign-streams")
+pipeline.run("model.onnx", "dump")
 trainer = suture.Trainer("model.onnx", loss="cross_entropy", optimizer=optax.adamw(0.1))
 losses = [trainer.step({"x": data["x"]}, np.arange(6) % 3) for _ in range(20)]
 assert losses[-1] < losses[0] / 2

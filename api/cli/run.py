@@ -48,7 +48,7 @@ def run(
             dump_dir=dump_dir,
         )
         values = session.run(None, feed)
-    results = {}
+    results: dict[str, np.ndarray] = {}
     for description, value in zip(session.get_outputs(), values):
         if isinstance(value, list):  # a sequence, whose tensors may differ in shape
             results |= {f"{description.name}[{index}]": np.asarray(item) for index, item in enumerate(value)}

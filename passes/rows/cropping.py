@@ -1,6 +1,6 @@
 """Cuts the dead tail off the queries and keys of an attention, whose rows cannot be packed."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from .liveness import Liveness
 _HEADROOM = 1.5
 
 # For the nodes of some attentions, by their first outputs: how many queries and keys to keep.
-Crops = tuple[tuple[tuple[str, ...], int, int], ...]
+Crops = tuple[tuple[tuple[str, ...], tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _lengths(shape: tuple[int, int], live: np.ndarray, *unused: np.ndarray) -> n
     return np.array([queries, keys])
 
 
-def _bucket(needed: np.ndarray, size: int) -> int:
+def _bucket(needed: np.ndarray | np.bool, size: int) -> int:
     """A length of the form 2^k or 3 * 2^k that covers all that is needed along the last axis."""
     ends = (needed * np.arange(1, size + 1)).max(-1)
     if ends.max() <= 1:
@@ -129,8 +129,8 @@ def _bucket(needed: np.ndarray, size: int) -> int:
 
 
 def crop(model: Model, crops: Crops) -> None:
-    lengths: Mapping[str, tuple[int, int]] = {name: (queries, keys) for names, queries, keys in crops for name in names}
-    last = {names[-1] for names, _, _ in crops}
+    lengths = {name: kept for names, kept in crops for name in names}
+    last = {names[-1] for names, _ in crops}
     cropped: dict[Tensor, Tensor] = {}
 
     def cut(b: Builder, tensor: Tensor, *wanted: int | None) -> Tensor:

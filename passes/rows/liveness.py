@@ -76,7 +76,7 @@ def _broadcast(state: Liveness, node: Node, position: int, live: Value) -> Value
 
 
 @_rule("Mul")
-def _product(state: Liveness, node: Node, position: int, live: Value) -> Value:
+def _product(state: Liveness, node: Node, position: int, live: Value) -> Value | None:
     if (zeros := _zeros_of_other(state, node, position)) is not None:
         live = state.do(masks.without, live, zeros)
     return _broadcast(state, node, position, live)
@@ -89,7 +89,7 @@ def _zeros_of_other(state: Liveness, node: Node, position: int) -> Value | None:
 
 
 @_rule("Where")
-def _choice(state: Liveness, node: Node, position: int, live: Value) -> Value:
+def _choice(state: Liveness, node: Node, position: int, live: Value) -> Value | None:
     if position and node.inputs[0] in state.facts.known:
         live = state.do(masks.both if position == 1 else masks.without, live, state.facts.value(node.inputs[0]))
     return _broadcast(state, node, position, live)

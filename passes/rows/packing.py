@@ -31,7 +31,7 @@ class EliminateDeadRows(Pass, named=False):
 
     def __str__(self) -> str:
         rows = [f"{each.capacity}/{each.total}" for each in self.plan.sets]
-        attention = dict.fromkeys(f"{queries}x{keys}" for _, queries, keys in self.plan.crops)
+        attention = dict.fromkeys(f"{queries}x{keys}" for _, (queries, keys) in self.plan.crops)
         return format_pass(self.name, {"rows": rows, "attention": list(attention)})
 
 
@@ -67,7 +67,7 @@ class _Packer:
         results: list[Tensor | None] = []
         for output, packed in zip(node.outputs, _on_matrices(b, node, operands)):
             results.append(b.Reshape(_move_rows(b, packed, slots, rows), sizes(output)) if output.name else None)
-            if results[-1] is not None:
+            if results[-1] and packed:
                 self._packed[results[-1], index] = packed
         return results
 

@@ -104,7 +104,7 @@ class RowPlanner:
         assigned = self._assign(rows, _smallest_cover([live for live, _, _ in sized]))
         packed = {name for name, _ in assigned}
         crops = tuple(
-            (attention.nodes, *lengths)
+            (attention.nodes, lengths)
             for attention in self._attentions
             if attention.readers <= packed
             and (lengths := tuple(look_up(attention.lengths).tolist())) != attention.shape

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 import suture
 from suture.runtime import tuning
-from tests.rows.transformer import HEADS, MASKS, VOCABULARY, transformer
+from tests.rows.transformer import HEADS, LOWEST, MASKS, VOCABULARY, transformer
 from tests.support import assert_same_outputs, run_onnxruntime
 
 BATCH, LENGTH = 4, 16
-LOWEST = float(np.finfo(np.float32).min)
 
 
 @pytest.fixture(autouse=True, scope="module")

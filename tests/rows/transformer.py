@@ -5,6 +5,7 @@ import numpy as np
 from tests.support import normal, parse
 
 WIDTH, VOCABULARY = 8, 11
+LOWEST = float(np.finfo(np.float32).min)
 
 MASKS = {
     "additive": "inverse = Sub(one, allowed)\n bias = Mul(inverse, low)",
@@ -33,7 +34,7 @@ HEADS = {
 }
 
 
-def transformer(head, masking="additive", low=float(np.finfo(np.float32).min), causal=False, fused_qkv=False):
+def transformer(head, masking="additive", low=LOWEST, causal=False, fused_qkv=False):
     text = f"""g (int64[batch, length] ids, int64[batch, length] mask) => (float[] y) {{
         one = Constant<value_float = 1.0>()
         floor = Constant<value_float = -1e30>()

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 
 STEPS = 20
+cross_entropy = torch.nn.functional.cross_entropy
 
 
-def pytorch_losses(module, optimizer, batches, loss=torch.nn.functional.cross_entropy):
+def pytorch_losses(module, optimizer, batches, loss=cross_entropy):
     losses = []
     for inputs, labels in batches:
         optimizer.zero_grad()
@@ -39,18 +40,24 @@ def sentences(rng, batch, length):
     return {"input_ids": np.where(mask, rng.integers(5, 3000, (batch, length)), 1), "attention_mask": mask}
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 3e-2)])
-def test_roberta(precision, tolerance):
+def test_roberta():
     from benchmarks import models
+
+    def losses(*, autocast):
+        module = models.build("roberta", pretrained=True)
+        module.forward = torch.autocast("cpu", torch.bfloat16, autocast)(module.forward)
+        optimizer = torch.optim.AdamW(module.parameters(), 1e-5, fused=True)
+        return np.array(pytorch_losses(module, optimizer, batches, lambda x, y: cross_entropy(x.float(), y)))
 
     rng = np.random.default_rng(0)
     batches = [(sentences(rng, 2, 12), rng.integers(0, 2, 2)) for _ in range(4)] * (STEPS // 4)
-    module = models.build("roberta", pretrained=True)
-    expected = pytorch_losses(module, torch.optim.AdamW(module.parameters(), 1e-5, fused=True), batches)
-    del module
+    expected = losses(autocast=False)
+    drift = np.abs(losses(autocast=True) - expected).max()
+    print(f"PyTorch's own bfloat16 drifts by {drift:.2e}")
     path = models.export("roberta", "torchscript", pretrained=True)
-    trainer = suture.Trainer(path, optimizer=optax.adamw(1e-5, weight_decay=0.01), precision=precision)
-    assert_follows(trainer, batches, expected, tolerance)
+    for precision, tolerance in (("float32", 1e-3), ("bfloat16", 2 * drift)):
+        trainer = suture.Trainer(path, optimizer=optax.adamw(1e-5, weight_decay=0.01), precision=precision)
+        assert_follows(trainer, batches, expected, tolerance)
 
 
 @pytest.mark.parametrize("mode", ["TRAINING", "EVAL"])
