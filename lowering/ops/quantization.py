@@ -99,8 +99,10 @@ def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, list[int]]:
 def matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
     a, b, added = _as_matrices(a, b)
     (a, a_zero), (b, b_zero) = _signed(a, _per_row(a_zero)), _signed(b, b_zero)
-    row_sums, column_sums = (x.sum(axis, jnp.int32, keepdims=True) for x, axis in ((a, -1), (b, -2)))
-    sums = jnp.matmul(a, b, preferred_element_type=jnp.int32)
+    # A row of ones makes the product sum the weight's columns too, which is far faster than a reduction.
+    with_ones = jnp.concatenate([a, jnp.ones((*a.shape[:-2], 1, a.shape[-1]), jnp.int8)], -2)
+    sums, column_sums = jnp.split(jnp.matmul(with_ones, b, preferred_element_type=jnp.int32), [a.shape[-2]], -2)
+    row_sums = a.sum(-1, jnp.int32, keepdims=True)
     return (sums - b_zero * row_sums - a_zero * (column_sums - a.shape[-1] * b_zero)).squeeze(added)
 
 
