@@ -113,8 +113,9 @@ def inline_functions(model: Model, keep: Callable[[str], bool] = lambda kind: Tr
 
 def _check_expansion(model: Model, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
     called = {key: [key_of(node) for node in instantiate(f, {}, []).all_nodes()] for key, f in functions.items()}
-    edges = {key: [callee for callee in callees if callee in functions] for key, callees in called.items()}
-    calls: nx.DiGraph = nx.from_dict_of_lists(edges, nx.DiGraph)
+    calls: nx.DiGraph = nx.DiGraph()
+    calls.add_nodes_from(called)
+    calls.add_edges_from((key, callee) for key, callees in called.items() for callee in callees if callee in functions)
     if not nx.is_directed_acyclic_graph(calls):
         raise ModelError(f"local functions call themselves: {abridged(edge[0][1] for edge in nx.find_cycle(calls))}")
     sizes: dict[FunctionKey, int] = {}
