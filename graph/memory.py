@@ -46,6 +46,12 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
     return first.nbytes == second.nbytes and not _libc.memcmp(first.ctypes.data, second.ctypes.data, first.nbytes)
 
 
+def release_free_memory() -> None:
+    """Gives freed memory back to the system, where the allocator is glibc's, which would keep it."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def map_file(descriptor: int, size: int) -> np.ndarray:
     """A file as read-only bytes, until the last view is gone. Python's own `mmap` would keep a descriptor open."""
     return np.asarray(_Map(descriptor, size))

@@ -13,6 +13,7 @@ import jax
 
 from ..graph.errors import StorageError
 from ..graph.files import replacing
+from ..graph.memory import release_free_memory
 from ..lowering import Target, compat
 from . import disk_cache
 from .cache import Cache
@@ -89,6 +90,8 @@ class Compiler:
             can_be_kept = is_present and _is_on_one_device(arguments) and not compat.calls_python(lowered)
             executable = self._load_or_compile(lowered, options) if can_be_kept else lowered.compile(options)
         self._dump(f"{stem}.optimized.hlo", executable.as_text)
+        if time.perf_counter() - started > 1:  # a long compile leaves hundreds of megabytes behind
+            release_free_memory()
         with self._counting:
             self.compile_count += 1
         logger.info("compiled executable %d in %.2f s", self.compile_count, time.perf_counter() - started)

@@ -16,7 +16,9 @@ def matmul(a: Array, b: Array) -> Array:
 def gemm(
     a: Array, b: Array, c: Array = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Array:
-    y = _scaled(matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b), alpha)
+    rows = a.mT if transA and a.ndim > 1 else a
+    # For a single row, XLA would carry out a transpose of `b` that is written as one.
+    y = _scaled(jnp.inner(rows, b) if transB else matmul(rows, b), alpha)
     return (y if c is None or beta == 0 else y + jnp.broadcast_to(_scaled(c, beta), y.shape)).astype(a.dtype)
 
 

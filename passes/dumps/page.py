@@ -46,7 +46,7 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[object]], kind: str) -
 
 def _folded(title: str, count: int, body: str) -> str:
     cut = f", the first {_MAX_LINES} shown" if count > _MAX_LINES else ""
-    return f"<details><summary>{count:,} {title}{cut}</summary>{body}</details>" if count else ""
+    return f"<details><summary>{title}: {count:,}{cut}</summary>{body}</details>" if count else ""
 
 
 def _changes(before: Stage, after: Stage) -> Iterator[str]:
@@ -91,7 +91,7 @@ def _weights(model: Model) -> Iterator[str]:
     aliases = [node for node in model.graph.nodes if is_alias(node)]
     saved = sum(node.inputs[0].weight.nbytes for node in aliases)
     pairs = ((node.outputs[0].name, node.op, node.inputs[0].name) for node in aliases[:_MAX_LINES])
-    yield _folded(f"shared, saving {saved:,} bytes", len(aliases), _table(("name", "is the", "of"), pairs, "shared"))
+    yield _folded(f"shared to save {saved:,} bytes", len(aliases), _table(("name", "is the", "of"), pairs, "shared"))
 
 
 def _streams(model: Model) -> Iterator[str]:

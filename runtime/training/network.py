@@ -149,4 +149,5 @@ def master_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def master_values(tensor: Constant) -> np.ndarray:
-    return tensor.values.astype(master_dtype(tensor.dtype), copy=False)
+    """A copy, read so that the file's pages do not stay resident beside it."""
+    return tensor.weight.load_aligned().astype(master_dtype(tensor.dtype), copy=False)

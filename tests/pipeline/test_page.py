@@ -39,7 +39,7 @@ def page_file(tmp_path):
 
 
 def assert_tells_the_story(page):
-    for expected in ("02-gradient", "\N{MINUS SIGN}1 Neg", "1 shared, saving 4,096 bytes", "stream 0", NAME):
+    for expected in ("02-gradient", "\N{MINUS SIGN}1 Neg", "shared to save 4,096 bytes: 1", "stream 0", NAME):
         assert expected in page.text
     assert f"MatMul node {NAME!r}" in page.titles
     assert not page.tags & {"script", "img", "link", "iframe"}

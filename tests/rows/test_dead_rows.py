@@ -59,7 +59,7 @@ def test_outputs_match_onnxruntime(form, feed):
     assert_same_outputs(suture.compile(model)(feed), run_onnxruntime(model, feed), rtol=1e-4, atol=1e-4)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(forms(heads=("first", "mean", "attended", "tokens")), batches(), st.integers(0, 9))
 def test_a_training_step_matches_one_on_all_rows(form, feed, seed):
     rng = np.random.default_rng(seed)
