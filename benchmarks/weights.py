@@ -6,6 +6,7 @@ at 1 x 16 tokens, with the files in the page cache. Each runtime is measured in 
 
 import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -38,6 +39,14 @@ def write_variants(source: Path, folder: Path, count: int) -> list[Path]:
     return paths
 
 
+def read_into_cache(path: Path) -> None:
+    """Twenty variants are 10 GB, of which the system may have dropped the earlier ones."""
+    for file in (path, path.with_name(f"{path.name}.data")):
+        if file.exists():
+            with open(file, "rb") as source, open(os.devnull, "wb") as sink:
+                shutil.copyfileobj(source, sink)
+
+
 def open_session(runtime: str, path: Path) -> Any:
     if runtime == "suture":
         return suture.compile(path, device="cpu")
@@ -56,6 +65,7 @@ def measure(runtime: str, paths: list[Path]) -> tuple[list[float], list[float], 
     """The seconds to each session's first result, the resident memory after it, and the result."""
     sessions, seconds, megabytes, results = [], [], [], []
     for path in paths:
+        read_into_cache(path)
         started = time.perf_counter()
         sessions.append(open_session(runtime, path))
         results.append(sessions[-1].run(None, FEED)[0])
