@@ -28,8 +28,7 @@ def main() -> None:
     if unknown := set(arguments.rows) - set(WORKLOADS):
         parser.error(f"there is no row {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as scratch:
-        # Neither compiler may start warm.
-        os.environ.update(SUTURE_CACHE="off", TORCHINDUCTOR_CACHE_DIR=scratch, ORT_DISABLE_TELEMETRY="1")
+        os.environ.update(SUTURE_CACHE="off", ORT_DISABLE_TELEMETRY="1")
         print(report.table(_run(arguments, Path(scratch))))
 
 
@@ -41,6 +40,7 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
     records = []
     for name in arguments.rows or (["minilm-step-full", "minilm-run"] if arguments.quick else everything):
         workload, expected = WORKLOADS[name], None
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / name)  # neither compiler may start warm
         model = _in_new_process(model_file, workload.model, scratch)
         for contender in ("suture", *([peer for peer in workload.peers if peer not in skipped] or ["torch-eager"])):
             job = Job(name, contender, model, device, arguments.pairs, arguments.steps or workload.steps, expected)
