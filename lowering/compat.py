@@ -1,11 +1,12 @@
 """What differs between the supported versions of JAX, and the few things that only its internals can tell."""
 
+import copyreg
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import hardware_utils, xla_bridge
+from jax._src import hardware_utils, layout, xla_bridge
 from jax._src import lib as jaxlib
 
 JAX_VERSION = jax.__version_info__[:2]
@@ -15,6 +16,10 @@ HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
 _metadata = importlib.import_module(
     "jax.experimental.xla_metadata" if JAX_VERSION >= (0, 11) else "jax.experimental.scheduling_groups"
 )
+
+# JAX 0.12 tests this object by identity, yet pickles it by value, so an executable from disk would give odd results.
+if _singleton := getattr(layout, "AutoLayoutSingleton", None):
+    copyreg.pickle(_singleton, lambda _: "AutoLayout")
 
 
 def on_stream(function: Callable[..., Any], stream: int) -> Callable[..., Any]:
@@ -58,6 +63,11 @@ def machine_has_nvidia_gpu() -> bool:
 def kept_arguments(lowered: jax.stages.Lowered) -> list[int]:
     """Which of the flattened arguments the module takes. Its text does not say which were dropped as unused."""
     return sorted(lowered._lowering.compile_args["kept_var_idx"])
+
+
+def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
+    """The constants that an executable carries along, but that its module's text has only as arguments."""
+    return list(lowered._lowering.const_args)
 
 
 def calls_python(lowered: jax.stages.Lowered) -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
 from ..graph.errors import StorageError
@@ -100,6 +101,7 @@ def cache_key(lowered: jax.stages.Lowered, options: Mapping[str, Any], device: D
     """A digest of all that decides the executable: the module, how it is called, the compiler and the hardware."""
     facts = (
         compat.kept_arguments(lowered),
+        [hashlib.sha256(np.asarray(each).tobytes()).digest() for each in compat.hoisted_constants(lowered)],
         jax.tree.leaves(lowered.args_info),
         jax.tree.leaves(lowered.out_info),
         sorted(options.items()),
