@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,8 +22,8 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
-def aligned_bytes(size: int) -> np.ndarray:
-    spare = np.empty(size + ALIGNMENT, np.uint8)
+def aligned_bytes(size: int, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
+    spare = allocate(size + ALIGNMENT, np.uint8)
     start = -spare.ctypes.data % ALIGNMENT
     return spare[start : start + size]
 

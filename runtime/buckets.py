@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..graph.errors import InputError
+from ..graph.memory import aligned_bytes
 from ..lowering import Program, Target
 from ..lowering.padding import Bound, Padding, Unhandled, pad
 from ..lowering.padding.sizes import Axis
@@ -26,7 +27,6 @@ Chooser = Callable[[Arrays], Selection]
 # A model whose arithmetic splits one bucket further than this is better off with exact shapes.
 _MAX_VARIANTS = 4
 _PRODUCTS = {"Attention", "Conv", "ConvInteger", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearConv"}
-_ALIGNMENT = 64
 
 logger = logging.getLogger("suture")
 
@@ -154,9 +154,7 @@ def _grown(value: Any, shape: Shape) -> Any:
     """`value` with zeros after it, aligned so that XLA on a CPU reads it in place."""
     if value.shape == shape:
         return value
-    size = math.prod(shape) * value.dtype.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    grown = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(value.dtype).reshape(shape)
+    grown = aligned_bytes(math.prod(shape) * value.dtype.itemsize, np.zeros).view(value.dtype).reshape(shape)
     grown[tuple(map(slice, value.shape))] = value
     return grown
 
