@@ -15,6 +15,8 @@ from suture import passes
 from suture.graph import Builder
 from suture.lowering import Program, Target
 from suture.lowering.context import Trace, tracing
+from suture.runtime.compiler import Compiler
+from suture.runtime.devices import choose_device
 
 Feed = Mapping[str, np.ndarray]
 
@@ -40,8 +42,8 @@ def compiled(model: suture.Model, feed: Feed) -> tuple[Any, Callable[[], list[np
             return program.outputs(program.evaluate(weights, feed))
 
     types = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in program.weights]
-    with jax.enable_x64(True):
-        return jax.jit(run).lower(types, feed).compile(), lambda: [tensor.values for tensor in program.weights]
+    executable = Compiler(choose_device("cpu"), Target()).compile(run, (types, feed))
+    return executable, lambda: [tensor.values for tensor in program.weights]
 
 
 def activation_bytes(model: suture.Model, feed: Feed) -> int:

@@ -16,7 +16,9 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from .collector import collector_paused
 from .layout import Layout
+from .links import Inputs, Outputs
 from .weights import ArrayWeight, SparseWeight, Weight
 
 Shape = tuple[int | str | None, ...]
@@ -51,6 +53,8 @@ class Tensor(gs.Tensor):
 class Variable(Tensor, gs.Variable):
     """A graph input or a node's output. One with an empty name stands for an omitted optional operand."""
 
+    proto: onnx.ValueInfoProto | None
+
     def __init__(
         self,
         name: str,
@@ -58,12 +62,13 @@ class Variable(Tensor, gs.Variable):
         shape: Shape | None = None,
         proto: onnx.ValueInfoProto | None = None,
     ) -> None:
-        gs.Variable.__init__(self, name, dtype, shape)
-        self.proto = proto
+        # graphsurgeon's constructors send each field through a `__setattr__` that is written in Python.
+        links = {"inputs": Inputs(self), "outputs": Outputs(self)}
+        vars(self).update(links, name=name, dtype=dtype, shape=shape, type="tensor_type", proto=proto, dims=None)
 
     def copy(self) -> Variable:
         twin = Variable(self.name, self.dtype, self.shape, self.proto)
-        twin.dims = self.dims
+        vars(twin)["dims"] = self.dims
         return twin
 
 
@@ -128,6 +133,8 @@ def kind_of(domain: str, op: str) -> str:
 class Node(gs.Node):
     """An op. Attributes are Python values, with `Constant` for a tensor and `Graph` for a subgraph."""
 
+    metadata: dict[str, str]
+    proto: onnx.NodeProto | None
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -142,13 +149,14 @@ class Node(gs.Node):
         metadata: dict[str, str] | None = None,
         proto: onnx.NodeProto | None = None,
     ) -> None:
-        super().__init__(op, name, attrs or {}, inputs, outputs, domain)
-        self.metadata = metadata or {}
-        self.proto = proto
+        links = {"inputs": Inputs(self, inputs), "outputs": Outputs(self, outputs)}
+        vars(self).update(
+            links, op=op, name=name, attrs=attrs or {}, domain=domain, metadata=metadata or {}, proto=proto
+        )
 
     @property
     def kind(self) -> str:
-        return kind_of(self.domain, self.op)
+        return kind_of(self.domain, self.op) if self.domain else self.op
 
     @property
     def label(self) -> str:
@@ -164,7 +172,7 @@ class Node(gs.Node):
 
     @property
     def graphs(self) -> list[Graph]:
-        return [value for value in self.attrs.values() if isinstance(value, Graph)]
+        return [value for value in self.attrs.values() if isinstance(value, Graph)] if self.attrs else []
 
     def reads(self) -> list[Tensor]:
         """Every tensor that must exist before this node runs: its inputs, and what its subgraphs capture."""
@@ -198,7 +206,7 @@ class Graph(gs.Graph):
         """This graph and every graph nested in it."""
         yield self
         for node in self.nodes:
-            for graph in node.graphs:
+            for graph in node.graphs if node.attrs else ():
                 yield from graph.walk()
 
     def all_nodes(self) -> Iterator[Node]:
@@ -272,6 +280,7 @@ class Model:
         """The inputs that have no initializer to fall back on."""
         return [tensor for tensor in self.graph.inputs if not isinstance(tensor, Constant)]
 
+    @collector_paused()
     def copy(self) -> Model:
         """An independent copy. Weights are not read."""
         return Model(self.graph.copy(), dict(self.opsets), list(self.functions), copy.copy(self.header), self.layout)

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from . import hub, wire
 from .checks import check
+from .collector import collector_paused
 from .errors import ModelError
 from .files import DataFile, version
 from .ir import Model
@@ -40,6 +41,7 @@ def load(source: ModelSource, *, base_dir: str | os.PathLike[str] | None = None)
     return source if isinstance(source, Model) else open_model(source, read_model, base_dir)
 
 
+@collector_paused()
 def open_model(source: ModelSource, read: Read[Result], base_dir: str | os.PathLike[str] | None = None) -> Result:
     """Parses `source` without its large weights, and returns what `read` makes of it."""
     origin = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "the model"

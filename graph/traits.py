@@ -13,11 +13,17 @@ ELEMENTWISE = frozenset(
     Mish Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish
     Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
 )
+# These treat each index of their first input's first axis by itself, unless they are in training mode.
+BATCHED = frozenset(
+    """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
+    GlobalMaxPool GroupNormalization InstanceNormalization LpPool LRN MaxPool QLinearConv SpaceToDepth""".split()  # noqa: SIM905
+)
 # The elements keep their order.
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )
+READS_ONLY_THE_SHAPE = frozenset({"Shape", "Size"})
 _ALONG_ONE_AXIS = {"Hardmax", "LogSoftmax", "LpNormalization", "Softmax"}
 _FROM_AN_AXIS_ON = {"LayerNormalization", "RMSNormalization"}
 

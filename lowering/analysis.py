@@ -10,6 +10,7 @@ from ..graph.errors import UnsupportedError, abridged
 from ..graph.functions import has_standard_body, key_of, local_functions
 from ..graph.parameters import shape_constants
 from ..graph.schemas import is_random
+from ..graph.traits import READS_ONLY_THE_SHAPE
 from .host import host_nodes
 from .registry import RULES, TRACED_RULES
 
@@ -21,7 +22,6 @@ SIZE_ARITHMETIC = {"Add", "Cast", "Ceil", "Concat", "Div", "Equal", "Floor", "Ga
 }  # fmt: skip
 MAX_RANK = 8
 
-_READS_ONLY_THE_SHAPE = {"Shape", "Size"}
 _MAX_COMPILED_IN_SIZE = 1024
 
 
@@ -104,7 +104,7 @@ class TraceTimeValues:
                 inputs.add(tensor)
             elif node not in self.nodes:
                 self.nodes.add(node)
-                if node.kind not in _READS_ONLY_THE_SHAPE:
+                if node.kind not in READS_ONLY_THE_SHAPE:
                     pending += node.reads()
         return inputs
 
@@ -150,7 +150,7 @@ def _derivable(nodes: list[Node], sources: set[Tensor]) -> set[Tensor]:
     """The tensors that follow from `sources` and from shapes."""
     derivable = set(sources)
     for node in nodes:
-        if node.kind in _READS_ONLY_THE_SHAPE or (derivable.issuperset(node.reads()) and not _may_draw(node)):
+        if node.kind in READS_ONLY_THE_SHAPE or (derivable.issuperset(node.reads()) and not _may_draw(node)):
             derivable.update(node.outputs)
     return derivable
 

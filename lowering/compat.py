@@ -32,6 +32,8 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
     # Otherwise XLA drops a Cast to a narrower float and back, and the model's rounding with it.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if platform != "gpu":
+        if JAX_VERSION < (0, 12):  # these drop an optimization barrier before they fuse and schedule
+            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
         return options
     if deterministic:
         # Without the second, 0.11 finds no deterministic kernel for a plain matrix product.

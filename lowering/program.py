@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..graph import Constant, Model, Node, Tensor, normalize, prune
+from ..graph.collector import collector_paused
 from ..graph.edit import substitute
 from ..graph.errors import InputError
 from ..graph.schemas import draws
@@ -104,6 +105,7 @@ class Program:
         host_nodes: The nodes that XLA cannot express. A program that has any cannot be traced whole.
     """
 
+    @collector_paused()
     def __init__(self, model: Model, variable: Collection[str] = ()) -> None:
         self.model = model = model.copy()
         normalize(model)

@@ -4,19 +4,26 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..graph import Builder, Model, Node, Tensor, dtypes, prune, rewrite
+from ..graph.filters import TO_WINOGRAD
 from ..graph.traits import ELEMENTWISE, REDUCTIONS, is_static, mixed_axes, sizes
 from .base import Pass
 from .gradients.registry import generic_gradient
 
-generic_gradient("suture.ChannelsLastConv")
+generic_gradient("suture.ArrangeFilters", "suture.ChannelsLastConv")
+# With fewer channels or positions, Winograd's transforms cost more than the products that they save.
+_MIN_WINOGRAD_CHANNELS = 48
+_MIN_WINOGRAD_POSITIONS = 128
 
 
 @dataclass
 class ChannelsLast(Pass):
     """Moves the channels last around each convolution with static shapes, and leaves them there while it can.
 
-    A 1x1 convolution becomes a matrix product. Weights stay as the file has them.
+    A 1x1 convolution becomes a matrix product, and a large 3x3 one uses Winograd's method. The initializers stay as the
+    file has them, and nodes rearrange them.
     """
 
     def apply(self, model: Model) -> None:
@@ -30,6 +37,7 @@ class _Mover:
 
     def __init__(self, model: Model) -> None:
         self._main = set(model.graph.nodes)
+        self._fixed = set(model.graph.initializers).difference(model.graph.inputs)
         self._moved: dict[Tensor, Tensor] = {}
 
     def move(self, b: Builder, node: Node) -> list[Tensor] | None:
@@ -62,11 +70,17 @@ class _Mover:
         if math.prod(sizes(w)[2:]) == 1 and attrs.get("group", 1) == 1 and not any(attrs.get("pads", ())):
             if max(strides := attrs.get("strides", [1])) > 1:
                 x = b.Slice(x, [0] * len(strides), sizes(node.inputs[0])[2:], list(range(1, rank - 1)), strides)
-            y = b.Gemm(b.Flatten(x, axis=-1), b.Flatten(w), bias, transB=1)
-            return b.Reshape(y, _rotated(node.outputs[0]))
-        x.dims = _rotated(node.inputs[0])
-        (y,) = b.kernel("ChannelsLastConv", _portable_conv, [x, w], **attrs)
-        y.dtype = x.dtype
+            if w in self._fixed:
+                y = b.MatMul(x, b.Flatten(_arranged(b, w, "taps"), axis=-1))
+            else:
+                y = b.Reshape(b.Gemm(b.Flatten(x, axis=-1), b.Flatten(w), transB=1), _rotated(node.outputs[0]))
+        else:
+            x.dims = _rotated(node.inputs[0])
+            tiled = _suits_winograd(node, w in self._fixed)
+            form = ("winograd" if tiled else "taps") if w in self._fixed else None
+            filters = _arranged(b, w, form) if form else w
+            (y,) = b.kernel("ChannelsLastConv", _portable_conv, [x, filters], form=form, tiled=int(tiled), **attrs)
+            y.dtype = x.dtype
         return y if bias is None else b.Add(y, bias)
 
     def _follow(self, b: Builder, node: Node) -> list[Tensor] | None:
@@ -105,7 +119,38 @@ def _new_axis(axis: int, rank: int) -> int:
     return [0, rank - 1, *range(1, rank - 1)][axis]
 
 
-def _portable_conv(b: Builder, x: Tensor, w: Tensor, **attrs: Any) -> list[Tensor]:
+def _suits_winograd(conv: Node, is_fixed: bool) -> bool:
+    w, attrs = conv.inputs[1], conv.attrs
+    batch, _, *spatial = sizes(conv.outputs[0])
+    return (
+        sizes(w)[2:] == (3, 3)
+        and w.dtype.itemsize >= 4
+        and {attrs.get("group", 1), *attrs.get("strides", ()), *attrs.get("dilations", ())} == {1}
+        and min(sizes(w)[:2]) >= _MIN_WINOGRAD_CHANNELS
+        and batch * math.prod(spatial)
+        >= _MIN_WINOGRAD_POSITIONS * (1 if is_fixed else 4)  # or each call transforms them
+        and min(spatial) > 1
+    )
+
+
+def _arranged(b: Builder, w: Tensor, form: str) -> Tensor:
+    (filters,) = b.kernel("ArrangeFilters", _portable_arrangement, [w], form=form)
+    outputs, inputs, *kernel = sizes(w)
+    filters.dtype, filters.dims = w.dtype, (*(kernel if form == "taps" else [16]), inputs, outputs)
+    return filters
+
+
+def _portable_arrangement(b: Builder, w: Tensor, *, form: str) -> list[Tensor]:
+    if form == "taps":
+        return [b.Transpose(w, perm=[*range(2, len(sizes(w))), 1, 0])]
+    return [b.Einsum(b.like(TO_WINOGRAD, w), b.Reshape(w, [0, 0, 9]), equation="vt,oit->vio")]
+
+
+def _portable_conv(b: Builder, x: Tensor, w: Tensor, *, form: str | None, tiled: int, **attrs: Any) -> list[Tensor]:
     rank = len(sizes(x))
+    if form == "taps":
+        w = b.Transpose(w, perm=[rank - 1, rank - 2, *range(rank - 2)])
+    elif form == "winograd":
+        w = b.Reshape(b.Einsum(b.like(np.linalg.pinv(TO_WINOGRAD), w), w, equation="tv,vio->oit"), [0, 0, 3, 3])
     y = b.Conv(b.Transpose(x, perm=[0, rank - 1, *range(1, rank - 1)]), w, **attrs)
     return [b.Transpose(y, perm=[0, *range(2, rank), 1])]

@@ -11,7 +11,7 @@ from ..graph.aliases import unshare
 from ..graph.errors import GradientError, abridged, suggestion
 from ..graph.parameters import select
 from .base import Pass
-from .gradients.activity import Path, active_path, dependencies, open_bodies, prepare
+from .gradients.activity import active_path, dependencies, open_bodies, prepare
 from .gradients.backward import ORIGIN, Backward
 from .gradients.onnx_node import expand_gradient_nodes
 from .gradients.values import zeros_like
@@ -46,21 +46,12 @@ class Gradient(Pass):
     }
 
     def apply(self, model: Model) -> None:
-        sources = self._prepare(model)
-        stopped = {tensor.name for tensor in self._stops(model)}  # by name: opening a body replaces tensors
-
-        def stops() -> set[Tensor]:
-            return {tensor for tensor in model.graph.defined() if tensor.name in stopped}
-
-        def find_path() -> Path:
-            return active_path(model.graph.nodes, sources, self._targets(model), stops())
-
-        open_bodies(model, find_path)
+        sources, stops = self._prepare(model)
         b = Builder(model)
         names = _Interface(b, self.suffix)
         seeds = {target: _seed(b, target, names) for target in self._targets(model)}
         outputs = [names.variable_for(source) for source in sources]
-        gradients = Backward(b).run(model.graph.nodes, seeds, sources, stops())
+        gradients = Backward(b).run(model.graph.nodes, seeds, sources, stops)
         for source, output in zip(sources, outputs):
             producer = gradients[source].producer if source in gradients else None
             b.metadata = dict(producer.metadata) if producer else {ORIGIN: source.name}
@@ -76,14 +67,16 @@ class Gradient(Pass):
     def unreached(self, model: Model) -> list[str]:
         """The names in `wrt` whose gradient is zero whatever the inputs. `model` is untouched."""
         model = model.copy()
-        sources, targets = self._prepare(model), self._targets(model)
+        sources, stops = self._prepare(model)
+        targets = self._targets(model)
         reached = set(targets)
-        for node, positions in active_path(model.graph.nodes, sources, targets, self._stops(model)).items():
+        for node, positions in active_path(model.graph.nodes, sources, targets, stops).items():
             reads = dependencies(node)
             reached.update(reads[position] for position in positions)
         return [source.name for source in sources if source not in reached]
 
-    def _prepare(self, model: Model) -> list[Tensor]:
+    def _prepare(self, model: Model) -> tuple[list[Tensor], set[Tensor]]:
+        """Leaves only ops with rules on the gradient's path. Returns the tensors of `wrt` and of `stop`."""
         unshare(model)
         expand_gradient_nodes(model)
         prepare(model)
@@ -92,7 +85,13 @@ class Gradient(Pass):
         if wrong:
             found = abridged(f"{tensor.name!r} is {tensor.dtype or 'of unknown type'}" for tensor in wrong)
             raise GradientError(f"{found}, which has no gradient")
-        return sources
+        stopped = {tensor.name for tensor in self._stops(model)}  # by name: opening a body replaces tensors
+
+        def stops() -> set[Tensor]:
+            return {tensor for tensor in model.graph.defined() if tensor.name in stopped}
+
+        open_bodies(model, lambda: active_path(model.graph.nodes, sources, self._targets(model), stops()))
+        return sources, stops()
 
     def _targets(self, model: Model) -> list[Tensor]:
         outputs = model.graph.outputs

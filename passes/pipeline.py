@@ -10,6 +10,7 @@ from typing import Any
 
 from ..graph import Model
 from ..graph.checks import check
+from ..graph.collector import collector_paused
 from ..graph.edit import relink
 from ..graph.errors import ModelError, PipelineError, SutureError
 from ..graph.loading import ModelSource, load
@@ -47,6 +48,7 @@ class Pipeline:
         """The pipeline that prints as `text`."""
         return cls(text)
 
+    @collector_paused()
     def run(self, model: ModelSource, dump_dir: str | os.PathLike[str] | None = None) -> Model:
         """Returns a new model; `model` is untouched.
 

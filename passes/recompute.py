@@ -13,7 +13,7 @@ from ..graph.errors import GradientError, OptionError
 from ..graph.functions import instantiate, key_of, local_functions
 from ..graph.order import needed_for
 from ..graph.schemas import draws, signature
-from ..graph.traits import sizes
+from ..graph.traits import READS_ONLY_THE_SHAPE, sizes
 from .base import Pass
 from .gradients.backward import ORIGIN, origin_name
 from .gradients.blocks import find_blocks
@@ -21,8 +21,6 @@ from .gradients.rules.elementwise import drop_again
 
 # The key, in a repeated node's metadata, of the forward node that it repeats.
 REPEATS = "suture.recomputes"
-
-_READS_ONLY_THE_SHAPE = ("Shape", "Size")
 
 
 @dataclass
@@ -54,7 +52,7 @@ class Recompute(Pass):
         forward = _activation_nodes(model)
         activations = {tensor for node in forward for tensor in node.outputs if _is_activation(tensor)}
         saved = activations.intersection(
-            tensor for node in model.graph.nodes if _is_redirected(node) for tensor in node.inputs
+            tensor for node in model.graph.nodes if reads_activations(node) for tensor in node.inputs
         )
         blocks = _blocks(model, forward, saved)
         blocks = blocks[: self._count(blocks, saved)]
@@ -122,7 +120,7 @@ class _Scheduler:
         last_read.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
         recent: list[Tensor] = []
         for position, node in enumerate(graph.nodes):
-            if _is_redirected(node):
+            if reads_activations(node):
                 for tensor in node.inputs:
                     if tensor in self._pending:
                         recent = [result for result in recent if last_read.get(result, 0) >= position]
@@ -139,11 +137,8 @@ class _Scheduler:
         b = self._b
         b.scope, b.metadata = f"{origin}/recompute/", {ORIGIN: origin, REPEATS: origin}
         inputs = [tensor for tensor in block.inputs if tensor in self._activations]
-        twins = {}
-        if inputs:
-            twins = dict(zip(inputs, b.kernel("After", _first, [*inputs, *awaited], len(inputs), count=len(inputs))))
-        for tensor, twin in twins.items():
-            twin.dtype = tensor.dtype
+        copies = fence(b, [*inputs, *(self._twins.get(tensor, tensor) for tensor in awaited)]) if inputs else []
+        twins = dict(zip([*inputs, *awaited], copies))
         for node in block.nodes:
             name = origin_name(node)
             b.scope, b.metadata = f"{name}/recompute/", {ORIGIN: name, REPEATS: name}
@@ -158,8 +153,16 @@ class _Scheduler:
             del self._pending[tensor]
 
 
-def _first(b: Builder, *operands: Tensor, count: int) -> Sequence[Tensor]:
-    return operands[:count]
+def fence(b: Builder, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of `tensors`. XLA reads none of them before all exist, and merges no work on them with earlier work.
+
+    It holds only for those that are read through their copy.
+    """
+    count = len(tensors)
+    twins = b.kernel("After", lambda b, *operands, count: operands, tensors, count, count=count)
+    for tensor, twin in zip(tensors, twins):
+        twin.dtype = tensor.dtype
+    return twins
 
 
 def _activation_nodes(model: Model) -> list[Node]:
@@ -167,7 +170,7 @@ def _activation_nodes(model: Model) -> list[Node]:
     data = set(model.required_inputs)
     nodes = []
     for node in model.graph.nodes:
-        if ORIGIN not in node.metadata and node.kind not in _READS_ONLY_THE_SHAPE and not data.isdisjoint(node.reads()):
+        if ORIGIN not in node.metadata and node.kind not in READS_ONLY_THE_SHAPE and not data.isdisjoint(node.reads()):
             data.update(node.outputs)
             if any(map(_is_activation, node.outputs)):
                 nodes.append(node)
@@ -178,8 +181,9 @@ def _is_activation(tensor: Tensor) -> bool:
     return tensor.dtype is not None and (dtypes.is_float(tensor.dtype) or tensor.dtype == bool)
 
 
-def _is_redirected(node: Node) -> bool:
-    return ORIGIN in node.metadata and not node.graphs and node.kind not in _READS_ONLY_THE_SHAPE
+def reads_activations(node: Node) -> bool:
+    """Whether it is a backward node whose operands may be replaced with copies."""
+    return ORIGIN in node.metadata and not node.graphs and node.kind not in READS_ONLY_THE_SHAPE
 
 
 def _is_repeatable(model: Model, node: Node) -> bool:

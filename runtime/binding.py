@@ -160,7 +160,7 @@ class Binding:
         if self._dump_dir is not None:  # the dumps of tuned programs read weights later
             results = [_detached(weight) for weight in results]
         tuned, results = passed.derive(self._lowering_context, results, self._tune, seal=self._dump_dir is None)
-        given = dict(zip((tensor.name for tensor in tuned.product.tuner.general.weights), results))
+        given = dict(zip((tensor.name for tensor in tuned.product.tuner.forward.weights), results))
         arguments = self._placement.weights(given, earlier and earlier.arguments)
         placed = dict(zip(given.values(), arguments.handles.values()))
         self._compiler.executables = tuned.product.executables
@@ -171,10 +171,12 @@ class Binding:
         return as_variant(self._pipeline.run(model, dump_dir))
 
     def _tune(self, model: Model) -> tuple[_Tuned, list[Weight]]:
-        tuner = Tuner(model, self._compiler.target, dump_dir=self._dump_dir, pack_rows=self._placement.mesh is None)
-        for tensor in set(slots(tuner.general.model)) - set(tuner.general.weights):
+        tuner = Tuner(
+            model, self._compiler.target, dump_dir=self._dump_dir, has_one_device=self._placement.mesh is None
+        )
+        for tensor in set(slots(tuner.forward.model)) - set(tuner.forward.weights):
             tensor.weight.load()  # what is not an argument is read while tracing
-        return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.general.weights]
+        return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.forward.weights]
 
 
 def _options(step: Pass) -> tuple[type, str] | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from ..graph.collector import collector_paused
 from ..graph.errors import StorageError
 from ..graph.files import replacing
 from ..graph.memory import release_free_memory
@@ -30,6 +31,7 @@ class Compiler:
     Args:
         deterministic: Leaves out the GPU kernels whose results vary from run to run.
         dump_dir: A folder for each executable's StableHLO and optimized HLO.
+        borrows: Whether arguments may be memory that the caller will write to. If not, a call returns before it ends.
 
     Attributes:
         executables: May be replaced with the cache of another compiler whose `settings` are equal.
@@ -42,13 +44,14 @@ class Compiler:
         target: Target,
         deterministic: bool = False,
         dump_dir: str | os.PathLike[str] | None = None,
+        borrows: bool = True,
     ) -> None:
         self.device = device
         self.target = target
         self.deterministic = deterministic
         self.compile_count = 0
         self.executables: Cache[Any] = Cache(MAX_EXECUTABLES)
-        self._waits = target.platform == "cpu"
+        self._waits = borrows and target.platform == "cpu"
         self._counting = threading.Lock()
         self._dump_numbers = itertools.count()
         self._dump_dir = None if dump_dir is None else Path(dump_dir)
@@ -71,6 +74,7 @@ class Compiler:
             raise_if_out_of_memory(error, self.device)
             raise
 
+    @collector_paused()
     def compile(
         self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = (), **options: Any
     ) -> jax.stages.Compiled:
@@ -83,7 +87,7 @@ class Compiler:
         with jax.enable_x64(True), jax.default_device(self.device if is_present else None):
             # A new function each time, since JAX keeps what it has traced for as long as the function lives.
             # A donated argument that is never read still lends its memory to a result.
-            jitted = jax.jit(lambda *values: function(*values), donate_argnums=donate, keep_unused=bool(donate))
+            jitted = jax.jit(lambda *values: function(*values), donate_argnums=tuple(donate), keep_unused=bool(donate))
             lowered = jitted.trace(*arguments).lower()
             self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
             options |= compat.compiler_options(self.target.platform, self.deterministic)

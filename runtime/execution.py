@@ -15,6 +15,7 @@ from ..lowering.pieces import Answers, trace_piece
 from ..lowering.program import Known, Verdicts, unwrap
 from ..lowering.schedule import Schedule
 from .compiler import Compiler, signature
+from .prepared import with_prepared
 
 
 def execute(
@@ -31,7 +32,7 @@ def execute(
             overrides[name] = inputs[name]
         else:
             values[tensor] = Known(inputs[name]) if tensor in schedule.early.inputs else inputs[name]
-    run = _Run(compiler, program, {**weights, **overrides} if overrides else weights)
+    run = _Run(compiler, program, with_prepared(program, {**weights, **overrides} if overrides else weights))
     values = run.to_end(schedule, values, key)
     if schedule.writes_outputs and not run.was_cut:
         return {tensor.name: values[tensor] for tensor in graph.outputs}

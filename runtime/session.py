@@ -86,7 +86,7 @@ class Session:
         return self._ordering.run(self._run, inputs, stream, out)
 
     def _run(self, inputs: Mapping[str, Any], on_host: bool = False) -> dict[str, jax.Array]:
-        key = np.array(next(self._keys), np.uint32) if self._binding.tuner.general.is_random else None
+        key = np.array(next(self._keys), np.uint32) if self._binding.tuner.forward.is_random else None
         inputs = check_inputs(self._binding.model.graph.inputs, inputs)
         outputs = self._binding.run(inputs, key, on_host)
         return {tensor.name: outputs[tensor.name] for tensor in self._binding.model.graph.outputs}

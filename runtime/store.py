@@ -18,10 +18,11 @@ from ..graph.errors import ModelError
 from ..graph.files import MappedFile
 from ..graph.weights import ArrayWeight, FileWeight, Weight
 from .devices import Device, put
+from .prepared import prepared_bytes
 
 _MIN_MAPPED_BYTES = 1 << 14  # copying less costs less than watching the file
 _THREADED_BYTES = 1 << 20
-_THREADS = min(os.cpu_count() or 1, 8)
+READING_THREADS = min(os.cpu_count() or 1, 8)
 
 
 class _DeviceWeight(Weight):
@@ -129,7 +130,7 @@ class DeviceWeights:
         uses = {use.weight: use for use in earlier._uses.values()} if earlier else {}
         new = sorted(dict.fromkeys(w for w in weights.values() if w not in uses), key=lambda weight: -weight.nbytes)
         large = [weight for weight in new if weight.nbytes >= _THREADED_BYTES]
-        with ThreadPoolExecutor(_THREADS) as pool:  # comparing and copying release the interpreter's lock
+        with ThreadPoolExecutor(READING_THREADS) as pool:  # comparing and copying release the interpreter's lock
             pending = pool.map(self._use, large)
             uses.update((weight, self._use(weight)) for weight in new[len(large) :])
             uses.update(zip(large, pending))
@@ -191,12 +192,14 @@ class WeightMemory:
         saved_bytes: How much more it would be with no sharing.
         mapped_bytes: The part of `held_bytes` that is files used in place, which the system may page out.
         buffers: How many distinct buffers there are.
+        prepared_bytes: The further size of the filters that a CPU keeps rearranged.
     """
 
     held_bytes: int
     saved_bytes: int
     mapped_bytes: int
     buffers: int
+    prepared_bytes: int
 
 
 def weight_memory() -> WeightMemory:
@@ -207,4 +210,6 @@ def weight_memory() -> WeightMemory:
     distinct = set(used)
     held = sum(buffer.array.nbytes for buffer in distinct)
     mapped = sum(buffer.array.nbytes for buffer in distinct if buffer.file)
-    return WeightMemory(held, sum(buffer.array.nbytes for buffer in used) - held, mapped, len(distinct))
+    return WeightMemory(
+        held, sum(buffer.array.nbytes for buffer in used) - held, mapped, len(distinct), prepared_bytes()
+    )

@@ -10,6 +10,9 @@ from ..context import Array
 from ..registry import lowers
 from .numerics import first_extreme, rounds_once
 
+# Over a vocabulary the careful sum would put two more copies of the logits in memory.
+_MAX_CAREFUL_SUM = 4096
+
 
 @lowers("Relu")
 def relu(x: Array) -> Array:
@@ -81,6 +84,8 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
 def log_total(shifted: Array, axis: int) -> Array:
     """The log of the summed exponentials of values whose maximum is zero. Its 1 would round a small rest away."""
+    if shifted.shape[axis] > _MAX_CAREFUL_SUM:
+        return jnp.log(jnp.exp(shifted).sum(axis, keepdims=True))
     is_peak = shifted == 0
     rest = jnp.where(is_peak, 0, jnp.exp(shifted)).sum(axis, keepdims=True)
     return jnp.log1p(rest + (is_peak.sum(axis, shifted.dtype, keepdims=True) - 1))

@@ -20,15 +20,8 @@ def sum_to_shape(x: Array, shape: Array) -> Array:
 
 @lowers("suture.After")
 def after(*operands: Array, count: int) -> tuple[Array, ...]:
-    """The first `count` operands, as values that XLA cannot have before the others exist.
-
-    An optimization barrier will not do: the CPU compiler drops it before it schedules, and then recomputes everything
-    at the start. So the copies depend on a test that always holds, which XLA does not see through.
-    """
-    probes = [x[(0,) * x.ndim].astype(jnp.float32) for x in jax.lax.optimization_barrier(operands[count:]) if x.size]
-    bits = jax.lax.bitcast_convert_type(sum(probes, jnp.float32(0)), jnp.uint32)
-    is_ready, values = jax.lax.optimization_barrier(((bits | 1) != 0, operands[:count]))
-    return tuple(jnp.where(is_ready, x, jnp.zeros_like(x)) for x in values)
+    """The first `count` operands, as values that XLA cannot have before all exist."""
+    return jax.lax.optimization_barrier(operands)[:count]
 
 
 @lowers("suture.Vjp")

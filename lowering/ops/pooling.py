@@ -42,6 +42,10 @@ def _spatial_axes(x: Array) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
+def _first_of_larger(a: Array, b: Array) -> Array:
+    return jnp.where((a >= b) | jnp.isnan(a), a, b)
+
+
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
     """Of two values with their positions, the larger, or else the earlier."""
     keeps_a = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
@@ -65,6 +69,9 @@ def _first_maxima(x: Array, window: Window) -> tuple[Array, Array]:
 @lowers("MaxPool")
 def max_pool(x: Array, *, node: Node, storage_order: int = 0, **geometry: Any) -> Any:
     window = _window(x, **geometry)
+    is_channels_last = window.shape[-1] == window.strides[-1] == 1 and 0 not in window.output_sizes(x.shape[2:])
+    if len(node.outputs) == 1 and is_channels_last and window.is_small:  # XLA does not vectorize its own window
+        return functools.reduce(_first_of_larger, window.views(x, lowest(x.dtype)).values())
     if len(node.outputs) == 1 and max(window.dilations) == 1:  # JAX cannot differentiate this with dilations
         return _slide(x, np.array(lowest(x.dtype), x.dtype), jax.lax.max, window)
     (y, found), sizes = _first_maxima(x, window), x.shape[2:]

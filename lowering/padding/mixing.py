@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...graph import Node, dtypes
-from ...graph.traits import ELEMENTWISE, REDUCTIONS
+from ...graph.traits import BATCHED, ELEMENTWISE, REDUCTIONS
 from ..ops.reductions import highest, lowest
 from .alignment import broadcast, gapless, matched, require_whole
 from .padder import Padded, Padder, pads
@@ -16,9 +16,6 @@ _ALSO_ELEMENTWISE = ("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "Bitwi
 _SINGULAR = {"Acosh": (0, 2), "Div": (1, 1), "Mod": (1, 1), "Pow": (0, 1)} | dict.fromkeys(
     ("Acos", "Asin", "Atanh", "Cosh", "Exp", "Log", "Reciprocal", "Sinh", "Sqrt"), (0, 0.5)
 )
-# These treat each index of the first axis by itself.
-_BATCHED = """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
-    GlobalMaxPool GroupNormalization InstanceNormalization LpPool LRN MaxPool QLinearConv SpaceToDepth""".split()  # noqa: SIM905
 _UNUSED_LABEL = np.iinfo(np.int32).min
 
 
@@ -152,7 +149,7 @@ def cum_sum(p: Padder, node: Node, x: Padded, axis: Padded) -> Padded:
     return Padded(p.again(node, p.filled(x, 0, p.integers(axis)), axis)[0], x.axes)
 
 
-@pads(*_BATCHED)
+@pads(*BATCHED)
 def batched(p: Padder, node: Node, x: Padded, *weights: Padded | None) -> Padded:
     require_whole(*x.axes[1:], *weights)
     if node.attrs.get("training_mode") or any(tensor.name for tensor in node.outputs[1:]):

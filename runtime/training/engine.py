@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,9 @@ from ...lowering.context import Array, NeedsSteps, NeedsValue
 from ...lowering.program import Verdicts
 from ..compiler import Compiler, signature
 from ..execution import execute, mark_known
+from ..prepared import with_prepared
 from ..sharding import Placement
+from ..store import READING_THREADS
 from ..tuning import Tuner
 from .criteria import Arrays
 from .network import master_values
@@ -27,6 +30,7 @@ from .update import Measured, State, blend, full_gradients
 
 Part = tuple[Arrays, Any]
 Seed = tuple[int, int]
+_BALLAST = np.zeros(4096, np.float32)
 
 logger = logging.getLogger("suture")
 
@@ -44,17 +48,17 @@ class Engine:
         self.recipe = recipe
         self.placement = placement
         self._compiler = compiler
-        self._chores = Compiler(
-            compiler.device, compiler.target
-        )  # so that only the work on batches is counted and dumped
-        self._frozen: dict[Tuner, Any] = {}
+        self._chores = Compiler(compiler.device, compiler.target, borrows=False)
+        self._frozen: dict[Program, Any] = {}
         self._pads = placement.mesh is None and not compiler.deterministic  # whether ragged batches share executables
         self._checked: set[Hashable] = set()
         self._lent: set[str] = set()
         self.shardings = self._state_shardings()
-        parameters = {t.name: placement.place(master_values(t), placement.of(t.name)) for t in recipe.trained}
+        with ThreadPoolExecutor(READING_THREADS) as pool:
+            values = zip(recipe.trained, pool.map(master_values, recipe.trained))
+            parameters = {t.name: placement.own(array, placement.of(t.name)) for t, array in values}
         statistics = {t.name: placement.place(t.values, placement.of()) for t in recipe.network.statistics}
-        self.state: State = self._call("start", recipe.initial_state, self.shardings, parameters, statistics)
+        self.state: State = self._chore("start", recipe.initial_state, self.shardings, parameters, statistics, donate=1)
         self.gradients: dict[str, Array] | None = None
 
     def _state_shardings(self) -> State:
@@ -69,11 +73,22 @@ class Engine:
 
         return jax.tree.map_with_path(sharding, abstract)
 
-    def _call(self, key: Hashable, function: Any, shardings: Any, *arguments: Any, donate: tuple[int, ...] = ()) -> Any:
+    def _call(self, key: Hashable, function: Any, shardings: Any, *arguments: Any, donate: int) -> Any:
+        """`function(*arguments)`, laid out as `shardings`. The first `donate` arguments are used up."""
+
         def placed(*values: Any) -> Any:
             return self.placement.constrain(function(*values), shardings)
 
-        return (self._compiler if donate else self._chores).call(key, placed, *arguments, donate=donate)
+        return self._compiler.call(key, placed, *arguments, donate=range(donate))
+
+    def _chore(self, key: Hashable, function: Any, shardings: Any, *arguments: Any, donate: int = 0) -> Any:
+        """Like `_call`, but it is not counted or dumped, and goes on in the background, as while a step compiles."""
+
+        # XLA runs a program with next to no arithmetic on the caller's thread, however much memory it fills.
+        def placed(*values: Any) -> Any:
+            return self.placement.constrain(function(*values[:-1]), shardings), values[-1] + 1
+
+        return self._chores.call(key, placed, *arguments, _BALLAST, donate=range(donate))[0]
 
     def lend(self, field: str) -> Any:
         """A field of the state, or "gradients", which the next step will then leave alone."""
@@ -87,7 +102,7 @@ class Engine:
             self.gradients = None
         for field in sorted(self._lent - {"gradients"}):
             copy = functools.partial(jax.tree.map, jnp.copy)
-            own = self._call(("copy", field), copy, getattr(self.shardings, field), getattr(self.state, field))
+            own = self._chore(("copy", field), copy, getattr(self.shardings, field), getattr(self.state, field))
             self.state = replace(self.state, **{field: own})
         self._lent.clear()
 
@@ -110,19 +125,19 @@ class Engine:
             spare = {}
         elif self.gradients is None:
             zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-            spare = self._call("spare", zeros, self.shardings.parameters, self.state.parameters)
+            spare = self._chore("spare", zeros, self.shardings.parameters, self.state.parameters)
         else:
             spare = self.gradients
         feed = mark_known(program, {name: value for name, value in feed.items() if name != objective.scale})
         whole = self.placement.of()
-        with self._frozen_weights(objective.tuner).in_use() as frozen:
+        with self._frozen_weights(objective.tuner, program).in_use() as frozen:
             try:
                 self.state, self.gradients, loss, report, verdicts = self._call(
                     (program, signature(feed)),
                     functools.partial(self.recipe.step, objective, program),
                     (self.shardings, kept, whole, whole, whole),
-                    *(self.state, spare, frozen, feed, _key(seed, 0)),
-                    donate=(0, 1),
+                    *(self.state, spare, with_prepared(program, frozen), feed, _key(seed, 0)),
+                    donate=2,
                 )
             except (NeedsValue, NeedsSteps):
                 logger.info("a shape depends on data, so the step runs as several executables")
@@ -153,7 +168,7 @@ class Engine:
             return first
         count, share = first[1] + second[1], np.float64(second[1] / (first[1] + second[1]))
         key = ("blend", signature(first[0], second[0]))
-        return self._call(key, blend, self.layout(second[0]), first[0], second[0], share, donate=(0,)), count
+        return self._call(key, blend, self.layout(second[0]), first[0], second[0], share, donate=1), count
 
     def apply(self, measured: Measured) -> Array:
         """Updates the state from gradients that `measure` gave. Returns `update`'s report."""
@@ -164,13 +179,13 @@ class Engine:
             lambda state, gradients, rest: self.recipe.update(state, replace(rest, gradients=gradients)),
             (self.shardings, self.shardings.parameters, self.placement.of()),
             *(self.state, measured.gradients, replace(measured, gradients={})),
-            donate=(0, 1),
+            donate=2,
         )
         return report
 
     def unscaled(self, measured: Measured) -> dict[str, Array]:
         key = ("unscale", signature(measured))
-        return self._call(key, full_gradients, self.shardings.parameters, self.state, measured)
+        return self._chore(key, full_gradients, self.shardings.parameters, self.state, measured)
 
     def layout(self, measured: Measured) -> Measured:
         whole = self.placement.of()
@@ -208,7 +223,7 @@ class Engine:
             raise
 
     def _output_types(self, inputs: Arrays) -> Arrays:
-        if not self.recipe.predictor.general.schedule.untraced:
+        if not self.recipe.predictor.forward.schedule.untraced:
             try:
                 return self.recipe.output_types(inputs)
             except (NeedsValue, NeedsSteps):
@@ -216,15 +231,17 @@ class Engine:
         return self.predict(inputs, (0, 0))
 
     def _execute(self, tuner: Tuner, program: Program, feed: Arrays, key: np.ndarray, statistics: Arrays) -> Arrays:
-        with self._frozen_weights(tuner).in_use() as frozen:
+        with self._frozen_weights(tuner, program).in_use() as frozen:
             weights = {**frozen, **self.state.statistics, **statistics, **self.state.parameters}
             return execute(self._compiler, program, weights, feed, key)
 
-    def _frozen_weights(self, tuner: Tuner) -> Any:
-        if tuner not in self._frozen:
-            handles = {t.name: t.weight for t in tuner.general.weights if t.name not in self.recipe.variable}
-            self._frozen[tuner] = self.placement.weights(handles, next(iter(self._frozen.values()), None))
-        return self._frozen[tuner]
+    def _frozen_weights(self, tuner: Tuner, program: Program) -> Any:
+        """Those that `program` needs. A tuned program holds no values, and takes those of the one it came from."""
+        owner = program if program.weights and program.weights[0].weight.has_values else tuner.forward
+        if owner not in self._frozen:
+            handles = {t.name: t.weight for t in owner.weights if t.name not in self.recipe.variable}
+            self._frozen[owner] = self.placement.weights(handles, next(iter(self._frozen.values()), None))
+        return self._frozen[owner]
 
 
 def _key(seed: Seed, part: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ...graph import Builder, Model, Tensor, Variable, prune
+from ...graph.collector import collector_paused
 from ...graph.errors import OptionError
 from ...lowering import Program, Target
 from ...passes import Gradient, Pipeline
@@ -35,6 +36,7 @@ class Objective:
         is_cut: Whether a shape has been found to depend on data, so that the step cannot be one executable.
     """
 
+    @collector_paused()
     def __init__(
         self,
         forward: Model,
@@ -46,7 +48,7 @@ class Objective:
         wrt: Sequence[str] | None = None,
         scaled: bool = False,
         late_passes: Pipeline | None = None,
-        pack_rows: bool = True,
+        has_one_device: bool = True,
         dump_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self.model = model = forward.copy()
@@ -73,7 +75,7 @@ class Objective:
         self.reached = [] if wrt is None else _reached(model, differentiated, wrt)
         if wrt is not None:
             self.finish = Pipeline([Gradient(differentiated.name, self.reached), late_passes or Pipeline()])
-        self.tuner = Tuner(model, target, self.finish if wrt else None, variable, dump_dir, pack_rows)
+        self.tuner = Tuner(model, target, self.finish if wrt else None, variable, dump_dir, has_one_device)
 
     def feed(self, inputs: Arrays, labels: Any, scale: Any = None) -> dict[str, Any]:
         """The graph's inputs, from checked model inputs and labels."""

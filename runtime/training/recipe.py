@@ -44,7 +44,7 @@ class Recipe:
         loss_parameters: Mapping[str, Any] | None,
         optimizer: optax.GradientTransformation | None,
         target: Target,
-        pack_rows: bool = True,
+        has_one_device: bool = True,
         keep_gradients: bool = False,
     ) -> None:
         if optimizer is None:
@@ -67,14 +67,14 @@ class Recipe:
             raise OptionError("nothing is left to train: trainable= and frozen= select no parameter")
         self.variable = {tensor.name for tensor in (*self.trained, *network.statistics)}
         self.initial_state = functools.partial(initial_state, optimizer, network.needs_loss_scaling)
-        self._pack_rows = pack_rows
+        self._has_one_device = has_one_device
         self._objectives: dict[Hashable, Objective] = {}
         is_graph = isinstance(self.criterion, GraphCriterion)
         self.graph_objective = self.objective({}, None, dict, training=True) if is_graph else None
 
     @functools.cached_property
     def predictor(self) -> Tuner:
-        return Tuner(self.network.inference, self.target, variable=self.variable, pack_rows=self._pack_rows)
+        return Tuner(self.network.inference, self.target, variable=self.variable, has_one_device=self._has_one_device)
 
     def objective(self, inputs: Arrays, labels: Any, probe: Probe, *, training: bool) -> Objective:
         key = (training, self.criterion.form(labels))
@@ -89,7 +89,7 @@ class Recipe:
                 wrt=names if training else None,
                 scaled=training and network.needs_loss_scaling,
                 late_passes=network.late_passes,
-                pack_rows=self._pack_rows,
+                has_one_device=self._has_one_device,
                 dump_dir=network.dump_dir if training else None,
             )
             if training and (unread := set(names).difference(objective.reached)):
@@ -130,7 +130,7 @@ class Recipe:
 
     def output_types(self, inputs: Arrays) -> Arrays:
         """The shapes and dtypes of the network's outputs. Raises NeedsValue if they depend on data."""
-        program = self.predictor.general
+        program = self.predictor.forward
 
         def run(weights: list[Array], feed: Arrays, key: Array) -> Arrays:
             with tracing(Trace(self.target, key)):

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import suture
+from suture.passes import trim_activations
 from suture.runtime import tuning
-from tests.rows.transformer import HEADS, LOWEST, MASKS, VOCABULARY, transformer
 from tests.support import assert_same_outputs, run_onnxruntime
+from tests.tuning.transformer import HEADS, LOWEST, MASKS, VOCABULARY, transformer
 
 BATCH, LENGTH = 4, 16
 
@@ -17,6 +18,7 @@ BATCH, LENGTH = 4, 16
 @pytest.fixture(autouse=True, scope="module")
 def tune_small_models():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trim_activations, "_MIN_SIZE", 0)
         for platform, settings_ in tuning.TUNINGS.items():
             patch.setitem(tuning.TUNINGS, platform, dataclasses.replace(settings_, min_saved_flops=0))
         yield

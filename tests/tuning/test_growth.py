@@ -1,0 +1,50 @@
+"""XLA's CPU compiler must not repeat or keep more than the model needs."""
+
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import suture
+from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
+
+
+def residual_network(depth, rows, width, activation="a{n} = Tanh(h{n})"):
+    layer = "h{n} = MatMul(x{n}, v{n}) " + activation + " o{n} = MatMul(a{n}, w{n}) x{m} = Add(x{n}, o{n})\n"
+    body = "".join(layer.format(n=n, m=n + 1) for n in range(depth))
+    weights = {
+        f"{k}{n}": normal(width, width, seed=2 * n + i) / width for n in range(depth) for i, k in enumerate("vw")
+    }
+    text = f"g (float[{rows}, {width}] x0) => (float[{rows}, {width}] x{depth}) {{ {body} }}"
+    return parse(text, **weights), {"x0": normal(rows, width)}
+
+
+def test_no_layer_adds_up_the_earlier_ones_again(tmp_path):
+    model, feed = residual_network(40, 2, 8)
+    found = suture.compile(model, device="cpu", dump_dir=tmp_path)(feed)
+    assert_same_outputs(found, run_onnxruntime(model, feed), rtol=1e-4, atol=1e-5)
+    assert len(re.findall(r" add\(", (tmp_path / "executable-00.optimized.hlo").read_text())) <= 2 * 40
+
+
+@pytest.mark.parametrize("activation", ["a{n} = Relu(h{n})", "e{n} = Erf(h{n}) a{n} = Mul(e{n}, h{n})"])
+def test_a_step_keeps_one_tensor_for_each_activation(activation, monkeypatch):
+    depth, rows, width = 12, 2048, 64
+    model, feed = residual_network(depth, rows, width, activation)
+    temporaries, compile_ = [], jax.stages.Lowered.compile
+
+    def measured(lowered, options):
+        temporaries.append((executable := compile_(lowered, options)).memory_analysis().temp_size_in_bytes)
+        return executable
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", measured)
+    monkeypatch.setenv("SUTURE_CACHE", "off")
+    trainer = suture.Trainer(model, "mse", optax.sgd(0.1), device="cpu")
+    trainer.step(feed, np.zeros((rows, width), np.float32))
+    # Each layer's input and activation, and a few more in flight.
+    assert max(temporaries) <= (2 * depth + 6) * rows * width * 4
+
+    apply, parameters = suture.to_jax(model)
+    expected = jax.grad(lambda parameters: (apply(parameters, feed)[f"x{depth}"] ** 2).mean())(parameters)
+    assert_same_outputs(trainer.gradients, jax.device_get(expected), rtol=1e-3, atol=1e-6)
