@@ -22,6 +22,8 @@ from ..passes.gradients.registry import RULES as GRADIENTS
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES, Compiler
 from .execution import execute
+from .inputs import check_inputs
+from .replay import Replay
 from .sharding import MeshWeights, Placement
 from .store import DeviceWeights
 from .supplied import Supplied, borrow, check_names, merged_copies, named_values, supply
@@ -46,6 +48,7 @@ class _State:
         source: The model before the passes, whose slots `weights` fill.
         passed: The model after them.
         kept: Keeps the result of the passes alive for further variants.
+        replay: The last call that can be repeated, with the arrays of `arguments` that it ran on.
     """
 
     source: Template
@@ -54,6 +57,7 @@ class _State:
     kept: Derivation[Template] | None
     tuned: Derivation[_Tuned]
     arguments: DeviceWeights | MeshWeights
+    replay: list[tuple[Any, Replay]] = dataclasses.field(default_factory=list)
 
 
 class Binding:
@@ -115,16 +119,32 @@ class Binding:
     def run(self, inputs: Mapping[str, Any], key: Any, on_host: bool = False) -> dict[str, Any]:
         """The outputs by name. With `on_host`, those that have been on the host anyway stay NumPy arrays."""
         state = self._state
-        tuner = state.tuned.product.tuner
         with state.arguments.in_use() as weights:
+            for then, replay in state.replay:
+                if then is weights and replay.fits(inputs):
+                    return replay(inputs)
+            return self._run(state, weights, inputs, key, on_host)
 
-            def run(program: Program, feed: Mapping[str, Any]) -> dict[str, Any]:
-                return execute(self._compiler, program, weights, self._placement.batch(feed, program.known_inputs), key)
+    def _run(self, state: _State, weights: Any, given: Mapping[str, Any], key: Any, on_host: bool) -> dict[str, Any]:
+        graph, tuner = state.passed.model.graph, state.tuned.product.tuner
+        inputs = check_inputs(graph.inputs, given)
+        is_plain = all(value is given.get(name) and hasattr(value, "dtype") for name, value in inputs.items())
 
-            # Padding depends on earlier calls and changes the rounding, and its sizes need not divide over a mesh.
-            if self._compiler.deterministic or self._placement.mesh is not None:
-                return run(*tuner.select(inputs))
-            return tuner.buckets.run(inputs, run, on_host)
+        def remember(replay: Replay) -> None:
+            state.replay[:] = [(weights, replay)]
+
+        def run(program: Program, feed: Mapping[str, Any]) -> dict[str, Any]:
+            feed = self._placement.batch(feed, program.known_inputs)
+            return execute(
+                self._compiler, program, weights, feed, key, remember if is_plain and feed is inputs else None
+            )
+
+        # Padding depends on earlier calls and changes the rounding, and its sizes need not divide over a mesh.
+        if self._compiler.deterministic or self._placement.mesh is not None:
+            outputs = run(*tuner.select(inputs))
+        else:
+            outputs = tuner.buckets.run(inputs, run, on_host)
+        return {tensor.name: outputs[tensor.name] for tensor in graph.outputs}
 
     def update(self, initializers: Supplied) -> None:
         """Swaps weights: all that are named or, on an error, none."""

@@ -95,9 +95,10 @@ class Buckets:
                 raise
             return execute(*self._exact(inputs))  # so that the error gives the caller's own sizes
         if fit is not None:
+            crops: dict[int, Callable[[np.ndarray], np.ndarray]] = {}  # the layers of a cache share their axes
             for name, axes in fit.padding.outputs.items():
-                # On the host, because a slice on the device would be compiled for each length.
-                real = cropped(np.asarray(outputs[name]), axes, fit.lengths)
+                crop = crops.get(id(axes)) or crops.setdefault(id(axes), cropping(axes, fit.lengths))
+                real = crop(np.asarray(outputs[name]))  # a slice on the device would be compiled for each length
                 outputs[name] = real if on_host else put(real, outputs[name].sharding)
         if self._applies:
             self._history.note_outputs(getattr(value, "shape", ()) for value in outputs.values())
@@ -159,8 +160,9 @@ def _grown(value: Any, shape: Shape) -> Any:
     return grown
 
 
-def cropped(value: np.ndarray, axes: Sequence[Axis], lengths: Sequence[int]) -> np.ndarray:
+def cropping(axes: Sequence[Axis], lengths: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:
+    """The function that copies the real elements out of an array with these padded axes."""
     sizes = [[factor.size.at(lengths) for factor in axis.factors] for axis in axes]
-    spread = value.reshape([factor.capacity for axis in axes for factor in axis.factors])
-    real = spread[tuple([slice(size) for axis in sizes for size in axis])]
-    return real.copy().reshape([math.prod(axis) for axis in sizes])
+    spread = [factor.capacity for axis in axes for factor in axis.factors]
+    real, shape = tuple(slice(size) for axis in sizes for size in axis), [math.prod(axis) for axis in sizes]
+    return lambda value: value.reshape(spread)[real].copy().reshape(shape)

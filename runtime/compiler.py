@@ -63,9 +63,21 @@ class Compiler:
 
     def call(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
         """Runs `function(*arguments)` as an executable. `key` must tell the function and its argument types apart."""
+        return self.run(self.executable(key, function, arguments, donate), *arguments)
+
+    def executable(
+        self, key: Hashable, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = ()
+    ) -> jax.stages.Compiled:
+        try:
+            return self.executables.get(key, lambda: self.compile(function, arguments, donate))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise_if_out_of_memory(error, self.device)
+            raise
+
+    def run(self, executable: jax.stages.Compiled, *arguments: Any) -> Any:
         try:
             with jax.enable_x64(True):
-                results = self.executables.get(key, lambda: self.compile(function, arguments, donate))(*arguments)
+                results = executable(*arguments)
             # On CPU the executable reads the caller's arrays in place, so it must end before the caller goes on.
             if self._waits:
                 _wait_for(results)

@@ -1,7 +1,7 @@
 """Runs a program to its end: compiled pieces, and between them whatever only the host can do."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -11,17 +11,26 @@ from ..graph import Node, Tensor
 from ..lowering import Program
 from ..lowering.context import Trace, current, is_known, tracing
 from ..lowering.interpreter import Body
-from ..lowering.pieces import Answers, trace_piece
+from ..lowering.pieces import Answers, Stop, trace_piece
 from ..lowering.program import Known, Verdicts, unwrap
-from ..lowering.schedule import Schedule
+from ..lowering.schedule import Schedule, Stretch
 from .compiler import Compiler, signature
 from .prepared import with_prepared
+from .replay import Replay
 
 
 def execute(
-    compiler: Compiler, program: Program, weights: Mapping[str, Any], inputs: Mapping[str, Any], key: Any = None
+    compiler: Compiler,
+    program: Program,
+    weights: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    key: Any = None,
+    remember: Callable[[Replay], None] | None = None,
 ) -> dict[str, Any]:
-    """The program's outputs. It is one executable unless a shape depends on data, or a node needs the host."""
+    """The program's outputs. It is one executable unless a shape depends on data, or a node needs the host.
+
+    `remember` gets the means to repeat the call, if the same executable would serve all inputs of these types.
+    """
     schedule, graph = program.schedule, program.model.graph
     values: dict[Tensor, Any] = {**program.defaults}
     overrides = {}
@@ -35,6 +44,8 @@ def execute(
     run = _Run(compiler, program, with_prepared(program, {**weights, **overrides} if overrides else weights))
     values = run.to_end(schedule, values, key)
     if schedule.writes_outputs and not run.was_cut:
+        if remember and run.last_call and key is None and not (overrides or schedule.early.inputs):
+            remember(Replay(compiler, *run.last_call, inputs))
         return {tensor.name: values[tensor] for tensor in graph.outputs}
     return {tensor.name: run.on_device(run.read(tensor, values)) for tensor in graph.outputs}
 
@@ -47,13 +58,14 @@ def mark_known(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
 class _Run:
     """One call. Nothing that depends on its data outlives it, except as part of an executable's key."""
 
-    __slots__ = ("_compiler", "_weights", "program", "was_cut")
+    __slots__ = ("_compiler", "_weights", "last_call", "program", "was_cut")
 
     def __init__(self, compiler: Compiler, program: Program, weights: Mapping[str, Any]) -> None:
         self._compiler = compiler
         self._weights = weights
         self.program = program
         self.was_cut = False
+        self.last_call: tuple[Any, Stretch, Stop, list[Any]] | None = None
 
     def to_end(self, schedule: Schedule, values: dict[Tensor, Any], key: Any) -> dict[Tensor, Any]:
         position, end, needs_steps = 0, len(schedule.nodes), False
@@ -68,14 +80,14 @@ class _Run:
                 continue
             stretch = schedule.stretch(position)
             arguments = [values[tensor] for tensor in stretch.reads]
-            stop, results, questions, table = self._compiler.call(
+            weights = [self._weights[tensor.name] for tensor in stretch.weights]
+            executable = self._compiler.executable(
                 (stretch, *map(_type_of, arguments), signature(answers) if answers else None),
                 functools.partial(trace_piece, self.program, self._compiler.target, stretch),
-                [self._weights[tensor.name] for tensor in stretch.weights],
-                arguments,
-                key,
-                answers,
+                (weights, arguments, key, answers),
             )
+            stop, results, questions, table = self._compiler.run(executable, weights, arguments, key, answers)
+            self.last_call = executable, stretch, stop, weights
             if table is not None:
                 Verdicts(table, stop.messages).raise_if_failed()
             values.update(zip(stop.written, results))

@@ -18,7 +18,6 @@ from .compiler import Compiler
 from .defaults import pipeline_for
 from .descriptions import ValueDescription
 from .devices import Device, raise_if_out_of_memory, target_for
-from .inputs import check_inputs
 from .sharding import Placement, ShardRules
 from .streams import Ordering
 from .supplied import Supplied
@@ -87,9 +86,7 @@ class Session:
 
     def _run(self, inputs: Mapping[str, Any], on_host: bool = False) -> dict[str, jax.Array]:
         key = np.array(next(self._keys), np.uint32) if self._binding.tuner.forward.is_random else None
-        inputs = check_inputs(self._binding.model.graph.inputs, inputs)
-        outputs = self._binding.run(inputs, key, on_host)
-        return {tensor.name: outputs[tensor.name] for tensor in self._binding.model.graph.outputs}
+        return self._binding.run(inputs, key, on_host)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all, as NumPy arrays, like onnxruntime's `run`."""
@@ -99,7 +96,7 @@ class Session:
                 raise InputError(f"the model has no output {name!r}.{suggestion(name, available)}")
         outputs = self._ordering.run(functools.partial(self._run, on_host=True), input_feed)
         try:
-            return [jax.tree.map(_on_host, outputs[name]) for name in output_names or available]
+            return [_on_host(outputs[name]) for name in output_names or available]
         except jax.errors.JaxRuntimeError as error:  # a GPU may report a failure only once the result is read
             raise_if_out_of_memory(error, self.device)
             raise
@@ -125,4 +122,6 @@ class Session:
 
 
 def _on_host(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_on_host(item) for item in value]
     return np.array(value) if isinstance(value, jax.Array) else value

@@ -8,22 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from ..graph import Model
 from ..graph.collector import collector_paused
-from ..graph.order import needed_for
 from ..graph.traits import flops, is_static
 from ..lowering import Program, Target, compat
-from ..lowering.context import Trace, tracing
-from ..lowering.interpreter import Interpreter
 from ..lowering.specialize import specialize
 from ..passes import ChannelsLast, FuseAttention, Gradient, Pass, Pipeline, WidenVectorProducts
 from ..passes.loop_over_batch import LoopOverBatch
 from ..passes.prepare_weights import PrepareWeights
-from ..passes.rows import EliminateDeadRows, Plan, RowPlanner
+from ..passes.rows import EliminateDeadRows, Plan
 from ..passes.trim_activations import TrimActivations
+from .batch_planner import BatchPlanner
 from .buckets import Buckets
 from .cache import Cache
 from .compiler import MAX_EXECUTABLES
@@ -124,10 +119,12 @@ class Tuner:
         programs: Cache[Program] = Cache(MAX_EXECUTABLES)
         work = sum(flops(node) for node in static.graph.nodes if is_static(node))
         may_pack = self._has_one_device and work > self._tuning.min_saved_flops
-        planner = _BatchPlanner(static, self._tuning.min_saved_flops) if may_pack else None
+        planner = BatchPlanner(static, self._tuning.min_saved_flops) if may_pack else None
 
         def choose(inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
-            plan, rows = (planner and planner.plan(inputs)) or (None, {})
+            if planner is None:  # the same object, which tells that the choice did not depend on the values
+                return programs.get(None, lambda: self._program(static, None)), inputs
+            plan, rows = planner.plan(inputs)
             return programs.get(plan, lambda: self._program(static, plan)), {**inputs, **rows}
 
         return choose
@@ -144,22 +141,3 @@ class Tuner:
 
 
 _Chooser = Callable[[Mapping[str, Any]], tuple[Program, Mapping[str, Any]]]
-
-
-class _BatchPlanner:
-    """Computes a batch's masks on the host, through the ops' own rules, and plans from them."""
-
-    def __init__(self, model: Model, min_saved_flops: float) -> None:
-        self._planner = RowPlanner(model, min_saved_flops)
-        self._nodes = needed_for(model.graph.nodes, self._planner.questions)
-        self._interpreter = Interpreter(model, on_host=set(self._nodes))
-        read = {*self._planner.questions, *(tensor for node in self._nodes for tensor in node.inputs)}
-        self._inputs = [tensor for tensor in model.required_inputs if tensor in read]
-
-    def plan(self, inputs: Mapping[str, Any]) -> tuple[Plan, dict[str, np.ndarray]] | None:
-        if any(isinstance(inputs[tensor.name], jax.ShapeDtypeStruct | jax.core.Tracer) for tensor in self._inputs):
-            return None
-        values = {tensor: np.asarray(inputs[tensor.name]) for tensor in self._inputs}
-        with tracing(Trace(Target())):
-            self._interpreter.run(self._nodes, values)
-        return self._planner.plan(values)

@@ -35,7 +35,7 @@ class Padding:
     Attributes:
         model: It has one more input, `lengths_name`: the true length of each `Bound`, as int64.
         conditions: The sizes that must not be negative for the model to hold.
-        outputs: The axes of each output that is padded.
+        outputs: The axes of each output that is padded. Equal ones are one object.
     """
 
     model: Model
@@ -141,6 +141,7 @@ class _Sweep:
     def finish(self) -> dict[str, tuple[Axis, ...]]:
         """Puts the new nodes in the graph, and returns the axes of the padded outputs."""
         graph, padded = self._p.model.graph, {}
+        layouts: dict[tuple[Axis, ...], tuple[Axis, ...]] = {}
         for position, tensor in enumerate(graph.outputs):
             if tensor in self._became:
                 value = self.read(tensor)
@@ -148,7 +149,7 @@ class _Sweep:
                     graph.outputs[position] = output = self._p.Identity(value.tensor)
                     output.name = tensor.name
                 if value.is_padded:
-                    padded[tensor.name] = value.axes
+                    padded[tensor.name] = layouts.setdefault(value.axes, value.axes)
         graph.nodes = self._p.nodes
         return padded
 

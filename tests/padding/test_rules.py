@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import suture
 from suture.lowering import Program, Target
 from suture.lowering.padding import Bound, Unhandled, pad
-from suture.runtime.buckets import cropped
+from suture.runtime.buckets import cropping
 from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
 CONSTANTS = {f"i{k}".replace("-", "_"): k for k in range(-2, 5)} | {
@@ -105,7 +105,7 @@ def assert_holds(model, padding, sizes):
         for name, value in feed.items():
             junk[name][: size[0], : size[1]] = value
         found = np.asarray(session({**junk, padding.lengths_name: np.array(size)})["y"])
-        found = cropped(found, padding.outputs["y"], size) if padding.outputs else found
+        found = cropping(padding.outputs["y"], size)(found) if padding.outputs else found
         expected = run_onnxruntime(model, feed)
         assert_same_outputs({"y": found}, expected, rtol=1e-3, atol=1e-4 * max(np.abs(expected["y"]).max(), 1))
 
