@@ -3,9 +3,8 @@
 Each builder returns the path of a file that is made on first use. Only making one needs PyTorch.
 """
 
-import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "suture-exports"
+from .export_cache import cached
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VIT = "google/vit-base-patch16-224"
 
@@ -36,12 +36,12 @@ def optimized_roberta() -> Path:
 
         _optimize(export("roberta", "torchscript", pretrained=True), path)
 
-    return _cached("roberta-optimized", write)
+    return cached("roberta-optimized", write)
 
 
 def optimized_minilm() -> Path:
     """An older export, in which the optimizer also recognises the attention and the embeddings."""
-    return _cached("minilm-optimized", lambda path: _optimize(minilm(), path))
+    return cached("minilm-optimized", lambda path: _optimize(minilm(), path))
 
 
 def four_bit_minilm() -> Path:
@@ -52,7 +52,7 @@ def four_bit_minilm() -> Path:
         quantizer.process()
         onnx.save(quantizer.model.model, path)
 
-    return _cached("minilm-4-bit", write)
+    return cached("minilm-4-bit", write)
 
 
 def vit() -> Path:
@@ -65,7 +65,7 @@ def vit() -> Path:
         module = Logits(hf.ViTForImageClassification.from_pretrained(VIT), ["pixel_values"])
         _export(module, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {"pixel_values": {0: "batch"}}, ["logits"], path)
 
-    return _cached("vit", write)
+    return cached("vit", write)
 
 
 def smollm2() -> Path:
@@ -80,7 +80,7 @@ def smollm2() -> Path:
         axes = {name: {0: "batch", 1: "sequence"} for name in inputs}
         _export(Logits(_language_model(use_cache=False), list(inputs)), inputs, axes, ["logits"], path)
 
-    return _cached("smollm2", write)
+    return cached("smollm2", write)
 
 
 def smollm2_with_cache() -> Path:
@@ -118,7 +118,7 @@ def smollm2_with_cache() -> Path:
             axes[f"present.{slot}"] = {0: "batch", 2: "total"}
         _export(step, inputs, axes, ["logits", *(f"present.{slot}" for slot in slots)], path)
 
-    return _cached("smollm2-cache", write)
+    return cached("smollm2-cache", write)
 
 
 def generate(session: Any, prompt: np.ndarray) -> Iterator[int]:
@@ -175,13 +175,3 @@ def _export(module: Any, inputs: dict[str, Any], axes: dict[str, Any], outputs: 
     names = {"input_names": list(inputs), "output_names": outputs}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(module.eval(), tuple(inputs.values()), path, dynamic_axes=axes, dynamo=False, **names)
-
-
-def _cached(name: str, write: Callable[[Path], None]) -> Path:
-    folder = CACHE / name
-    if not folder.exists():
-        staging = folder.with_name(f"{name}.{os.getpid()}")
-        staging.mkdir(parents=True)
-        write(staging / "model.onnx")
-        staging.rename(folder)
-    return folder / "model.onnx"

@@ -1,6 +1,5 @@
 """The real models that benchmarks and slow tests use, as PyTorch modules and as ONNX exports."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ import numpy as np
 import torch
 import transformers as hf
 
+from .export_cache import cached
+
 EXPORTERS = ("torchscript", "dynamo")
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "suture-exports"
 
 Batch = dict[str, np.ndarray]
 
@@ -133,13 +133,8 @@ def add_adapters(module: Logits, first_values: Mapping[str, np.ndarray]) -> None
 
 def export(name: str, exporter: str, *, pretrained: bool) -> Path:
     """The path of the model's export with dynamic axes, made on first use."""
-    folder = CACHE / f"{name}-{exporter}-{'pretrained' if pretrained else 'random'}-torch{torch.__version__}"
-    if not folder.exists():
-        staging = folder.with_name(f"{folder.name}.{os.getpid()}")
-        staging.mkdir(parents=True)
-        _export(ARCHITECTURES[name], build(name, pretrained=pretrained), exporter, staging / "model.onnx")
-        staging.rename(folder)
-    return folder / "model.onnx"
+    key = f"{name}-{exporter}-{'pretrained' if pretrained else 'random'}-torch{torch.__version__}"
+    return cached(key, lambda path: _export(ARCHITECTURES[name], build(name, pretrained=pretrained), exporter, path))
 
 
 def _export(architecture: Architecture, module: Logits, exporter: str, path: Path) -> None:

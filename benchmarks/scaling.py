@@ -1,7 +1,9 @@
 """Times each public function and command on a tiny model, on RoBERTa-base, and on graphs of 5,000 and 50,000 nodes."""
 
 import argparse
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,10 @@ import suture
 from suture import passes
 
 Feed = dict[str, np.ndarray]
+PIPELINES = (
+    *("simplify", "gradient", "gradient,recompute", "share-initializers", "layout-external-data", "assign-streams"),
+    *("lora", "lora,merge-lora", "mixed-precision", "fuse-attention", "loss", "training-mode", "tie,untie", "expose"),
+)
 
 
 def chain(nodes: int, path: Path) -> tuple[Path, Feed]:
@@ -50,26 +56,52 @@ def jobs(path: Path, feed: Feed, folder: Path, compiles: bool) -> Iterator[tuple
     model = suture.load(path)
     yield "save", lambda: suture.save(model, folder / "saved.onnx")
     yield "to_proto", model.to_proto
-    for text in ("simplify", "gradient", "share-initializers", "layout-external-data", "assign-streams", "lora"):
+    yield "save_together", lambda: suture.save_together({folder / "a.onnx": model, folder / "b.onnx": model})
+    for text in PIPELINES:
         yield text, lambda text=text: passes.Pipeline(text).run(model)
     yield "simplify, with a dump", lambda: passes.Pipeline("simplify").run(model, folder / "dump")
-    yield "compile", lambda: suture.compile(model)
     yield "to_jax", lambda: suture.to_jax(model)
-    yield "Trainer", lambda: suture.Trainer(model, loss="cross_entropy")
+    yield "backend.prepare", lambda: suture.backend.prepare(model)
     yield "suture inspect", command("inspect", path)
     yield "suture opt", command("opt", path, "-o", folder / "saved.onnx")
-    if not compiles:
-        return
-    session, trainer, labels = suture.compile(model), suture.Trainer(model, loss="cross_entropy"), np.arange(2)
-    yield from (("first call", lambda: session(feed)), ("second call", lambda: session(feed)))
-    yield from (("first step", lambda: trainer.step(feed, labels)), ("second step", lambda: trainer.step(feed, labels)))
+
+    made: dict[str, Any] = {}
+    yield "compile", lambda: made.update(session=suture.compile(model))
+    session = made.pop("session")
+    name, weight = next((name, value) for name, value in session.initializers.items() if value.ndim == 2)
+    yield "update_initializers", lambda: session.update_initializers({name: weight * 2})
+    yield "weight_memory", suture.weight_memory
+    yield "Trainer", lambda: made.update(trainer=suture.Trainer(model))
+    trainer, labels = made.pop("trainer"), np.arange(2)
     yield "save_checkpoint", lambda: trainer.save_checkpoint(folder / "checkpoint")
     yield "load_checkpoint", lambda: trainer.load_checkpoint(folder / "checkpoint")
+    yield "save_parameters", lambda: trainer.save_parameters(folder / "saved.safetensors")
     yield "export", lambda: trainer.export(folder / "saved.onnx")
+    yield "export_step", lambda: trainer.export_step(folder / "saved.onnx")
+    if not compiles:
+        return
+
+    yield from (("first call", lambda: session(feed)), ("second call", lambda: session(feed)))
+    yield from (("first step", lambda: trainer.step(feed, labels)), ("second step", lambda: trainer.step(feed, labels)))
+    yield "fit, one more step", lambda: suture.fit(trainer, suture.Dataset(feed, labels), epochs=3, progress=False)
+    yield "evaluate", lambda: trainer.evaluate(feed, labels)
+    yield "predict", lambda: trainer.predict(feed)
+    yield "compute_gradients", lambda: trainer.compute_gradients(feed, labels)
+    yield "debug.tensors", lambda: suture.debug.tensors(model, feed)
     yield "debug.first_nan", lambda: suture.debug.first_nan(model, feed)
     yield "debug.first_difference", lambda: suture.debug.first_difference(model, feed)
-    np.savez(folder / "inputs.npz", **feed)
-    yield "suture run", command("run", path, "--inputs", folder / "inputs.npz")
+    np.savez(inputs := folder / "inputs.npz", **feed)
+    np.savez(data := folder / "data.npz", **feed, labels=labels)
+    for each in ("run", "debug"):
+        yield f"suture {each}", command(each, path, "--inputs", inputs)
+    yield "suture bench", command("bench", path, "--inputs", inputs, "--seconds", 0)
+    yield "suture train", command("train", path, "--data", data, "-o", folder / "saved.onnx", "--no-progress")
+    if importlib.util.find_spec("jax_plugins"):
+        yield "compile_for", lambda: suture.compile_for(model, "h100", {k: v.shape for k, v in feed.items()})
+        yield (
+            "suture compile",
+            command("compile", path, *(f"--shape={k}={len(v)}x{v.shape[1]}" for k, v in feed.items())),
+        )
 
 
 def main() -> None:
@@ -78,6 +110,7 @@ def main() -> None:
         "models", nargs="*", default=["10", "roberta", "5000", "50000"], help="roberta, or a node count"
     )
     parser.add_argument("--no-xla", action="store_true", help="leave out what waits for XLA to compile")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to time")
     arguments = parser.parse_args()
     os.environ["SUTURE_CACHE"] = "off"
     for name in arguments.models:
@@ -85,6 +118,8 @@ def main() -> None:
             target = Path(folder, "model.onnx")
             path, feed = roberta() if name == "roberta" else chain(int(name), target)
             for title, job in jobs(path, feed, Path(folder), not arguments.no_xla):
+                if not re.search(arguments.only, title) and title not in ("compile", "Trainer"):
+                    continue
                 started = time.perf_counter()
                 job()
                 print(f"{name:>8} {title:24} {time.perf_counter() - started:8.3f} s", flush=True)

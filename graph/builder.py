@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import dtypes
-from .ir import SUTURE_DOMAIN, Constant, Graph, Model, Node, Tensor, Variable
+from .ir import SUTURE_DOMAIN, Constant, Graph, Model, Node, Tensor, Variable, is_fixed
 from .schemas import Signature, signature
 from .writer import Writer
 
@@ -115,7 +115,7 @@ class Builder:
 
     def shape(self, tensor: Tensor) -> Tensor:
         """The shape of `tensor`, as a constant where it is fully known."""
-        if tensor.dims is not None and all(isinstance(size, int) for size in tensor.dims):
+        if is_fixed(tensor.dims):
             return self.constant(np.array(tensor.dims, np.int64))
         return self.Shape(tensor)
 

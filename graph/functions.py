@@ -19,6 +19,8 @@ from .schemas import signature
 from .writer import Writer
 
 MAX_INLINED_NODES = 1_000_000
+# In nested subgraphs a scope is made from a name that holds the last scope, which would double it at each level.
+_MAX_NAME_LENGTH = 400
 
 FunctionKey = tuple[str, str, str]
 
@@ -79,9 +81,9 @@ def splice(b: Builder, body: Graph) -> list[Tensor]:
     """Adds the nodes of `body` to the builder under fresh names, and returns its outputs."""
     for graph in body.walk():
         for tensor in graph.defined():
-            tensor.name = b.names.fresh(b.scope + tensor.name)
+            tensor.name = b.names.fresh((b.scope + tensor.name)[-_MAX_NAME_LENGTH:])
         for node in graph.nodes:
-            node.name = b.names.fresh(b.scope + (node.name or node.op))
+            node.name = b.names.fresh((b.scope + (node.name or node.op))[-_MAX_NAME_LENGTH:])
             node.metadata = b.metadata | node.metadata
     b.nodes += body.nodes
     return body.outputs

@@ -29,6 +29,11 @@ SUTURE_DOMAIN = "suture"
 _CONSTANT_FORMS = {"float": np.float32, "int": np.int64, "string": object}
 
 
+def is_fixed(shape: Sequence[int | str | None] | None) -> bool:
+    """Whether the rank and every size are known."""
+    return shape is not None and all(isinstance(size, int) for size in shape)
+
+
 class Tensor(gs.Tensor):
     """A value in a graph.
 

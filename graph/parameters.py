@@ -1,7 +1,7 @@
 """Which initializers are parameters, and how users name them."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -54,6 +54,11 @@ def matching(pattern: str, candidates: Mapping[Item, Sequence[str]]) -> list[Ite
         if matches := [item for item, names in candidates.items() if any(map(test, names))]:
             return matches
     return []
+
+
+def named_by(pattern: str, names: Collection[str]) -> list[str]:
+    """The name that equals `pattern`, or else all that it matches as a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
 def as_patterns(patterns: Patterns) -> list[str]:

@@ -1,6 +1,7 @@
 """What passes need to know of an op in a graph whose shapes are all static."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -77,12 +78,13 @@ def is_projection(node: Node) -> bool:
     return node.kind == "MatMul" and len(sizes(node.inputs[0])) >= 2 and len(sizes(node.inputs[1])) == 2
 
 
-def flops(node: Node) -> int:
-    """The arithmetic of a static matrix product or convolution; zero for other ops."""
-    if node.kind == "Conv":
-        depth = math.prod(sizes(node.inputs[1])[1:])
-    elif node.kind in ("MatMul", "Gemm"):
-        depth = sizes(node.inputs[0])[0 if node.attrs.get("transA") else -1]
-    else:
-        return 0
-    return 2 * depth * math.prod(sizes(node.outputs[0]))
+def flops(node: Node, sizes: Callable[[Tensor], Sequence[int]] = sizes) -> int:
+    """The arithmetic of a matrix product or convolution, or of one gradient of it; zero for other ops."""
+    kind = node.attrs.get("forward_op", node.kind)
+    if kind in ("Conv", "ConvTranspose"):
+        # A backward node's last input has the shape of the forward result.
+        result = node.outputs[0] if kind == node.kind else node.inputs[-1]
+        return 2 * math.prod(sizes(result if kind == "Conv" else node.inputs[0])) * math.prod(sizes(node.inputs[1])[1:])
+    if kind in ("Gemm", "MatMul"):
+        return 2 * math.prod(sizes(node.outputs[0])) * sizes(node.inputs[0])[0 if node.attrs.get("transA") else -1]
+    return 0

@@ -166,9 +166,13 @@ class FileWeight(Weight):
         self.offset = offset
 
     @property
+    def is_mapped(self) -> bool:
+        return isinstance(self.file, MappedFile)
+
+    @property
     def can_be_used_in_place(self) -> bool:
         is_plain = self.offset % memory.ALIGNMENT == 0 and not dtypes.is_packed(self.dtype)
-        return is_plain and isinstance(self.file, MappedFile)
+        return is_plain and self.is_mapped
 
     def load(self) -> np.ndarray:
         if dtypes.is_packed(self.dtype):

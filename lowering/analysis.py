@@ -8,6 +8,7 @@ from ..graph import Constant, Model, Node, Tensor, dtypes
 from ..graph.attention_constants import attention_constants
 from ..graph.errors import UnsupportedError, abridged
 from ..graph.functions import has_standard_body, key_of, local_functions
+from ..graph.ir import is_fixed
 from ..graph.parameters import shape_constants
 from ..graph.schemas import is_random
 from ..graph.traits import READS_ONLY_THE_SHAPE
@@ -141,9 +142,8 @@ def _operands(node: Node, role: str) -> list[Tensor]:
 
 
 def _may_be_shape(tensor: Tensor) -> bool:
-    is_static = tensor.shape is not None and all(isinstance(size, int) for size in tensor.shape)
     is_integer = tensor.dtype is not None and tensor.dtype.kind == "i"
-    return is_static and is_integer and len(tensor.shape) <= 1 and math.prod(tensor.shape) <= MAX_RANK
+    return is_fixed(tensor.shape) and is_integer and len(tensor.shape) <= 1 and math.prod(tensor.shape) <= MAX_RANK
 
 
 def _derivable(nodes: list[Node], sources: set[Tensor]) -> set[Tensor]:

@@ -15,6 +15,7 @@ from ..graph.errors import InputError
 
 # A JAX array or tracer, or a NumPy array where the value is known while tracing.
 Array = Any
+MAX_KNOWN_SIZE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,12 @@ def tracing(trace: Trace) -> Iterator[Trace]:
             yield trace
     finally:
         _CURRENT.reset(token)
+
+
+def check_host_size(xp: Any, count: int) -> None:
+    """Leaves a result of `count` elements to XLA, if it is too large to compute while tracing."""
+    if xp is np and count > MAX_KNOWN_SIZE:
+        raise MemoryError
 
 
 def is_known(value: Array) -> bool:

@@ -13,7 +13,7 @@ from ..graph import Constant, Graph, Model, Node, Tensor, Variable
 from ..graph.errors import InputError, SutureError, UnsupportedError
 from ..graph.functions import instantiate, key_of, local_functions, standard_body
 from ..graph.schemas import draws
-from .context import Array, current, in_iteration, is_known, is_traced, known
+from .context import Array, check_host_size, current, in_iteration, is_known, is_traced, known
 from .fusion import fusion_ends
 from .registry import RULES, TRACED_RULES, Rule
 
@@ -61,15 +61,19 @@ class Interpreter:
     def _lower(self, node: Node, values: Values, as_function: Callable[[Graph], "Body"] | None) -> Sequence[Any]:
         operands = [values[tensor] if tensor.name else None for tensor in node.inputs]
         rule = _rule_for(node, operands)
-        is_early = node in self._early and as_function is None
-        must_be_known = is_early and _are_known([values[tensor] for tensor in node.reads()])
-        with jax.ensure_compile_time_eval() if must_be_known else contextlib.nullcontext():
+
+        def apply(must_be_known: bool) -> Sequence[Any]:
             if rule is None:
-                results = self._lower_body(node, operands)
-            else:
-                attrs = self._attributes(node, rule, as_function or (lambda graph: Body(self, graph, values)))
-                results = _apply(rule, operands, attrs, must_be_known)
-        return jax.tree.map(np.asarray, results) if must_be_known else results
+                return self._lower_body(node, operands)
+            attrs = self._attributes(node, rule, as_function or (lambda graph: Body(self, graph, values)))
+            return _apply(rule, operands, attrs, must_be_known)
+
+        if node in self._early and as_function is None and _are_known([values[tensor] for tensor in node.reads()]):
+            with contextlib.suppress(MemoryError), jax.ensure_compile_time_eval():
+                results = apply(True)
+                check_host_size(np, sum(map(np.size, jax.tree.leaves(results))))
+                return jax.tree.map(np.asarray, results)
+        return apply(False)
 
     def _lower_body(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         formals = [None if value is None else _formal(tensor, value) for tensor, value in zip(node.inputs, operands)]
@@ -133,9 +137,13 @@ def _apply(rule: Rule, operands: Sequence[Any], attrs: dict[str, Any], must_be_k
         for position, value in enumerate(operands)
     ]
     if rule.runs_on_host and _are_known(operands):
-        results = jax.tree.map(np.asarray, _as_tuple(rule.function(np, *operands, **attrs)))
-        if must_be_known or all(leaf.size <= _MAX_HOST_SIZE for leaf in jax.tree.leaves(results)):
-            return results
+        try:
+            results = jax.tree.map(np.asarray, _as_tuple(rule.function(np, *operands, **attrs)))
+            if must_be_known or all(leaf.size <= _MAX_HOST_SIZE for leaf in jax.tree.leaves(results)):
+                return results
+        except MemoryError:
+            if must_be_known:
+                raise
     if not any(isinstance(value, Body) for value in attrs.values()):
         # Without the conversion a rule would compute on some operands by NumPy's type rules.
         operands = [

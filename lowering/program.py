@@ -17,14 +17,13 @@ from ..graph.collector import collector_paused
 from ..graph.edit import substitute
 from ..graph.errors import InputError
 from ..graph.schemas import draws
+from ..graph.templates import is_large
 from .analysis import TraceTimeValues, check_supported, host_nodes
 from .context import Array, Check, NeedsValue, current, is_known
 from .host import host_function
 from .interpreter import Interpreter, Values
 from .schedule import Schedule
 from .streams import Streams
-
-_MAX_CONSTANT_NODE_SIZE = 4096
 
 
 @jax.tree_util.register_static
@@ -162,7 +161,7 @@ def _move_large_constants_out(model: Model) -> None:
 def _is_weight(node: Node) -> bool:
     """Passes read the constants that they made themselves, and the masks: tensors with only two values."""
     value = node.attrs["value"]
-    if node.proto is None or value.weight.size <= _MAX_CONSTANT_NODE_SIZE or value.dtype == object:
+    if node.proto is None or not is_large(value) or value.dtype == object:
         return False
     values = value.values
     others = values[values != values.flat[0]]

@@ -1,11 +1,11 @@
 """Puts independent branches on different streams."""
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..graph import Graph, Model, Node, infer_types
 from ..graph.errors import OptionError, suggestion
+from ..graph.parameters import named_by
 from ..graph.streams import MAX_STREAMS, PHASE, STREAM, check_plan, nested_nodes, stream_of
 from .base import Pass
 from .streams.planner import PlannedPhase, Planner
@@ -82,13 +82,10 @@ def _matches(entry: str, nodes: list[Node]) -> list[tuple[Node, str]]:
     """The nodes that a pin names, each with its stream. A node also answers to the names of its outputs."""
     pattern, _, stream = entry.rpartition(":")
     names = {node: [name for name in (node.name, *(t.name for t in node.outputs)) if name] for node in nodes}
-    found = [node for node in nodes if pattern in names[node]] or [
-        node for node in nodes if any(fnmatch.fnmatchcase(name, pattern) for name in names[node])
-    ]
-    if not found:
-        known = [name for node in nodes for name in names[node]]
+    known = {name: None for node in nodes for name in names[node]}
+    if not (matched := set(named_by(pattern, known))):
         raise OptionError(f"there is no node {pattern!r} to pin.{suggestion(pattern, known)}")
-    return [(node, stream) for node in found]
+    return [(node, stream) for node in nodes if not matched.isdisjoint(names[node])]
 
 
 def _record(graph: Graph, plan: list[PlannedPhase]) -> None:

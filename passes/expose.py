@@ -1,12 +1,11 @@
 """Makes intermediate tensors outputs."""
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..graph import Model, infer_types
 from ..graph.errors import OptionError, suggestion
-from ..graph.parameters import as_patterns
+from ..graph.parameters import as_patterns, named_by
 from .base import Pass
 
 
@@ -20,7 +19,7 @@ class Expose(Pass):
         named = {tensor.name: tensor for node in model.graph.nodes for tensor in node.outputs if tensor.name}
         chosen = []
         for pattern in as_patterns(self.tensors):
-            names = [pattern] if pattern in named else [name for name in named if fnmatch.fnmatchcase(name, pattern)]
+            names = named_by(pattern, named)
             if not names:
                 raise OptionError(f"no node of the main graph writes {pattern!r}.{suggestion(pattern, named)}")
             chosen += [named[name] for name in names]

@@ -1,6 +1,5 @@
 """Adds reverse-mode gradients to a model, as ONNX nodes."""
 
-import fnmatch
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from ..graph import Builder, Model, Tensor, Variable, dtypes, prune
 from ..graph.aliases import unshare
 from ..graph.errors import GradientError, abridged, suggestion
-from ..graph.parameters import select
+from ..graph.parameters import as_patterns, named_by, select
 from .base import Pass
 from .gradients.activity import active_path, dependencies, open_bodies, prepare
 from .gradients.backward import ORIGIN, Backward
@@ -102,27 +101,23 @@ class Gradient(Pass):
                 )
             return outputs[:]
         tensors = {tensor.name: tensor for tensor in model.graph.defined()}
-        for name in _listed(self.of):
+        for name in as_patterns(self.of):
             if name not in tensors:
                 hint = suggestion(name, tensors) or f" Its outputs are {[tensor.name for tensor in outputs]}."
                 raise GradientError(f"the model has no tensor {name!r}.{hint}")
-        return [tensors[name] for name in _listed(self.of)]
+        return [tensors[name] for name in dict.fromkeys(as_patterns(self.of))]
 
     def _stops(self, model: Model) -> list[Tensor]:
         named = {node.name: list(node.outputs) for node in model.graph.nodes if node.name}
         named |= {tensor.name: [tensor] for tensor in model.graph.defined()}
         stops = []
-        for pattern in _listed(self.stop):
-            names = [pattern] if pattern in named else [name for name in named if fnmatch.fnmatchcase(name, pattern)]
+        for pattern in as_patterns(self.stop):
+            names = named_by(pattern, named)
             if not names:
                 hint = suggestion(pattern, named)
                 raise GradientError(f"stop: no tensor or node of the main graph matches {pattern!r}.{hint}")
             stops += [tensor for name in names for tensor in named[name]]
         return stops
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 class _Interface:

@@ -89,7 +89,6 @@ class LoRA(Pass):
     def apply(self, model: Model) -> None:
         inline_functions(model)
         infer_types(model)
-        model.header.ir_version = max(model.header.ir_version, 4)  # before that, every initializer was also an input
         layers = self._select(model)
         scale = (self.rank if self.alpha is None else self.alpha) / self.rank
         pairs: dict[tuple[str, _Linear], list[Constant]] = {}

@@ -11,6 +11,7 @@ import numpy as np
 from ..graph import Builder, Model, Node, Tensor, dtypes, infer_types, normalize, prune
 from ..graph.errors import GradientError, OptionError
 from ..graph.functions import instantiate, key_of, local_functions
+from ..graph.ir import is_fixed
 from ..graph.order import needed_for
 from ..graph.schemas import draws, signature
 from ..graph.traits import READS_ONLY_THE_SHAPE, sizes
@@ -62,7 +63,7 @@ class Recompute(Pass):
     def _count(self, blocks: Sequence["_Block"], saved: Collection[Tensor]) -> int:
         """How many of the first blocks to recompute. The last would be needed again at once."""
         kept = {*saved, *(tensor for block in blocks for tensor in block.inputs if tensor.producer and tensor.dims)}
-        if self._limit is None or not all(map(_has_static_size, saved)):
+        if self._limit is None or not all(is_fixed(tensor.dims) for tensor in saved):
             return len(blocks) - 1
         held, largest = _size(saved), 0
         for count, block in enumerate(blocks):
@@ -193,12 +194,8 @@ def _is_repeatable(model: Model, node: Node) -> bool:
     return function is not None and not any(map(draws, instantiate(function, node.attrs, []).all_nodes()))
 
 
-def _has_static_size(tensor: Tensor) -> bool:
-    return tensor.dims is not None and all(isinstance(size, int) for size in tensor.dims)
-
-
 def _size(tensors: Collection[Tensor]) -> int:
-    sized = filter(_has_static_size, tensors)
+    sized = (tensor for tensor in tensors if is_fixed(tensor.dims))
     return sum(math.prod(sizes(tensor)) * np.dtype(tensor.dtype).itemsize for tensor in sized)
 
 

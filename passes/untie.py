@@ -33,7 +33,6 @@ class Untie(Pass):
 
 def _add_copy(model: Model, tensor: Constant, name: str) -> Constant:
     model.graph.initializers.append(twin := Constant(name, tensor.weight))
-    model.header.ir_version = max(model.header.ir_version, 4)  # before that, every initializer was also an input
     return twin
 
 

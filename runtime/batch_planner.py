@@ -43,6 +43,6 @@ class BatchPlanner:
     def _plan(self, values: dict[Tensor, np.ndarray]) -> Planned:
         with tracing(Trace(Target())):
             self._interpreter.run(self._nodes, values)
-        if (planned := self._planner.plan(values)) is None:
+        if (planned := self._planner.plan({t: np.asarray(values[t]) for t in self._planner.questions})) is None:
             return None, {}
         return self._distinct.get(planned[0], lambda: planned[0]), planned[1]

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..graph import Model
 from ..graph.aliases import is_alias
-from ..graph.files import MappedFile
 from ..graph.loading import ModelSource, load
 from ..graph.rewrites.registry import REWRITES
 from ..graph.templates import Derivation, Template, slots, weights_of
@@ -215,7 +214,7 @@ def _is_plain(option: Any) -> bool:
 
 def _detached(weight: Weight) -> Weight:
     """A handle that depends neither on the caller's arrays nor on the loaded model's memory."""
-    is_mapped = isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile)
+    is_mapped = isinstance(weight, FileWeight) and weight.is_mapped
     if isinstance(weight, ArrayWeight | SparseWeight) or (is_mapped and weight.nbytes > _SMALL_BYTES):
         return weight
     return ArrayWeight(weight.load_aligned())

@@ -12,8 +12,7 @@ from typing import Any
 import jax
 
 from ..graph.collector import collector_paused
-from ..graph.errors import StorageError
-from ..graph.files import replacing
+from ..graph.files import replacing, writing
 from ..graph.memory import release_free_memory
 from ..lowering import Target, compat
 from . import disk_cache
@@ -129,10 +128,8 @@ class Compiler:
     def _dump(self, name: str, text: Callable[[], str | None]) -> None:
         if self._dump_dir is None:
             return
-        try:
+        with writing(self._dump_dir):
             self._dump_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot dump to {self._dump_dir}: {error.strerror}") from None
         with replacing(self._dump_dir / name) as file:
             file.write((text() or "").encode())
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..graph import Model, Tensor
 from ..graph.errors import InputError, suggestion
+from ..graph.ir import is_fixed
 from ..graph.listing import type_text
 
 Shapes = Mapping[str, int | Sequence[int]]
@@ -48,10 +49,10 @@ def _check_shape(tensor: Tensor, sizes: tuple[int, ...]) -> None:
 
 def _abstract(tensor: Tensor, stated: tuple[int, ...] | None, bound: Mapping[Any, int]) -> jax.ShapeDtypeStruct:
     if tensor.dtype is None or tensor.dtype == object:
-        raise InputError(f"input {tensor.name!r} is {type_text(tensor)}, which no GPU executable takes")
+        raise InputError(f"input {tensor.name!r} is {type_text(tensor)}, which is not a numeric tensor")
     if stated is not None:
         return jax.ShapeDtypeStruct(stated, tensor.dtype)
     shape = [bound.get(size, size) for size in ((None,) if tensor.shape is None else tensor.shape)]
-    if not all(isinstance(size, int) for size in shape):
+    if not is_fixed(shape):
         raise InputError(f"input {tensor.name!r} is {type_text(tensor)}; give its shape, as in {tensor.name}=8x128")
     return jax.ShapeDtypeStruct(shape, tensor.dtype)

@@ -173,7 +173,7 @@ class DeviceWeights:
         return self._use(use.own)
 
     def _use(self, weight: Weight) -> _Use:
-        is_mapped = isinstance(weight, FileWeight) and isinstance(weight.file, MappedFile)
+        is_mapped = isinstance(weight, FileWeight) and weight.is_mapped
         buffer = _buffer_for(weight, self._device)
         return _Use(buffer, weight if is_mapped and buffer.file else None)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..graph import Constant, Model, Tensor, Variable, hub
 from ..graph.aliases import is_alias, replace_everywhere, unshare
 from ..graph.errors import InputError, suggestion
+from ..graph.ir import is_fixed
 from ..graph.listing import type_text
 from ..graph.memory import aligned_copy
 from ..graph.safetensors import read_safetensors
@@ -121,7 +122,7 @@ def borrow(tensor: Tensor, value: Any) -> Borrowed:
 
 
 def _is_fixed(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and all(isinstance(size, int) for size in tensor.shape or ())
+    return tensor.dtype is not None and is_fixed(tensor.shape or ())
 
 
 def _is_torch(value: Any) -> bool:

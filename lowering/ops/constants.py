@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...graph import Constant, dtypes
-from ..context import Array
+from ..context import Array, check_host_size
 from ..registry import lowers
 from .numerics import along, is_integer, widened
 
@@ -28,6 +28,7 @@ def range_(xp: Any, start: Array, limit: Array, delta: Array, *, stash_type: int
         raise ValueError("delta is zero")
     span = limit.item() - start.item()
     count = -(-span // delta.item()) if is_integer(start) else math.ceil(span / delta.item())
+    check_host_size(xp, count)
     return (first + xp.arange(max(count, 0), dtype=first.dtype) * step).astype(start.dtype)
 
 
@@ -40,6 +41,7 @@ def eye_like(xp: Any, x: Array, *, dtype: int | None = None, k: int = 0) -> Arra
 @lowers("OneHot", known=["depth"])
 def one_hot(xp: Any, indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
     classes = int(depth.item())
+    check_host_size(xp, classes * indices.size)
     indices = xp.expand_dims(indices.astype(np.int64), axis)
     is_hot = xp.where(indices < 0, indices + classes, indices) == along(xp.arange(classes), axis, indices.ndim)
     return xp.where(is_hot, values[1:], values[:1])

@@ -1,6 +1,8 @@
 """Ops that draw random numbers."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +17,33 @@ def _drawn_type(dtype: np.dtype) -> type:
     return np.float64 if dtype == np.float64 else np.float32
 
 
+def _uniform(key: Array, shape: Sequence[int], dtype: Any) -> Array:
+    """From 0 up to 1. JAX's own 64-bit draws cannot be lowered inside a caller's 32-bit `jit`."""
+    if dtype != np.float64:
+        return jax.random.uniform(key, tuple(shape), dtype)
+    high, low = jax.random.bits(key, (2, *shape), np.uint32)
+    return high.astype(dtype) * 2.0**-32 + (low >> 12).astype(dtype) * 2.0**-52
+
+
+def _normal(key: Array, shape: Sequence[int], dtype: Any) -> Array:
+    if dtype != np.float64:
+        return jax.random.normal(key, tuple(shape), dtype)
+    return math.sqrt(2) * jax.lax.erf_inv(2 * _uniform(key, shape, dtype) - (1 - 2.0**-52))
+
+
 @lowers("RandomNormal")
 def random_normal(
     *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Array:
     wanted = dtypes.from_onnx(dtype)
-    return (mean + scale * jax.random.normal(random_key(seed), tuple(shape), _drawn_type(wanted))).astype(wanted)
+    return (mean + scale * _normal(random_key(seed), shape, _drawn_type(wanted))).astype(wanted)
 
 
 @lowers("RandomUniform")
 def random_uniform(
     *, shape: list[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Array:
-    return low + (high - low) * jax.random.uniform(random_key(seed), tuple(shape), dtypes.from_onnx(dtype))
+    return low + (high - low) * _uniform(random_key(seed), shape, dtypes.from_onnx(dtype))
 
 
 @lowers("RandomNormalLike", hints=["x"])
@@ -42,7 +58,7 @@ def random_uniform_like(x: Array, *, dtype: int | None = None, **attrs: float) -
 
 @lowers("Bernoulli")
 def bernoulli(p: Array, *, dtype: int | None = None, seed: float | None = None) -> Array:
-    drawn = jax.random.bernoulli(random_key(seed), p.astype(_drawn_type(p.dtype)))
+    drawn = _uniform(random_key(seed), p.shape, _drawn_type(p.dtype)) < p.astype(_drawn_type(p.dtype))
     return drawn.astype(dtypes.from_onnx(dtype) if dtype else p.dtype)
 
 
@@ -50,7 +66,7 @@ def bernoulli(p: Array, *, dtype: int | None = None, seed: float | None = None) 
 def multinomial(logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Array:
     # By the inverse of the distribution function: the Gumbel trick would draw a number per sample and class.
     totals = jnp.cumsum(jax.nn.softmax(logits.astype(_drawn_type(logits.dtype))), axis=1)
-    draws = 1 - jax.random.uniform(random_key(seed), (len(logits), sample_size), totals.dtype)
+    draws = 1 - _uniform(random_key(seed), (len(logits), sample_size), totals.dtype)
     return jax.vmap(jnp.searchsorted)(totals, draws * totals[:, -1:]).astype(dtypes.from_onnx(dtype))
 
 

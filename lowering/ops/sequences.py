@@ -14,6 +14,7 @@ from ..rolling import can_step, inline
 
 # Past this length a body that is compiled once for each shape beats a copy of it for each element.
 _MAX_UNROLLED = 16
+MAX_SPLIT_PARTS = 100_000
 
 
 def _index(position: Array, length: int, past_end: bool = False) -> Array:
@@ -72,7 +73,10 @@ def split_to_sequence(xp: Any, x: Array, sizes: Array = None, *, axis: int = 0, 
     else:
         if sizes is not None and sizes < 1:
             raise ValueError(f"the size of a part must be positive, found {sizes}")
-        starts = list(range(0, length, 1 if sizes is None else sizes.item()))
+        steps = range(0, length, 1 if sizes is None else sizes.item())
+        if len(steps) > MAX_SPLIT_PARTS:
+            raise ValueError(f"it would make {len(steps):,} tensors; the limit is {MAX_SPLIT_PARTS:,}")
+        starts = list(steps)
     parts = xp.split(x, starts[1:], axis) if starts else []
     return [part if keepdims or sizes is not None else part.squeeze(axis) for part in parts]
 

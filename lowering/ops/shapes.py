@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...graph import Node
-from ..context import Array
+from ..context import Array, check_host_size
 from ..registry import lowers
 from .numerics import chosen
 
@@ -66,6 +66,7 @@ def expand(xp: Any, x: Array, shape: Array) -> Array:
 def tile(xp: Any, x: Array, repeats: Array) -> Array:
     if repeats.shape != (x.ndim,):
         raise ValueError(f"expected {x.ndim} repeats, found {repeats.tolist()}")
+    check_host_size(xp, x.size * math.prod(repeats.tolist()))
     return xp.tile(x, repeats.tolist())
 
 
@@ -94,6 +95,7 @@ def pad(xp: Any, x: Array, pads: Array, value: Array = None, axes: Array = None,
     added, removed = np.maximum(widths, 0).tolist(), np.maximum(-widths, 0).tolist()
     if not x.ndim:
         return x
+    check_host_size(xp, math.prod(size + sum(ends) for size, ends in zip(x.shape, added)))
     if mode != "constant":
         return xp.pad(_cropped(x, removed), added, mode)
     # A crop may reach past the data, into the padding at the other end.

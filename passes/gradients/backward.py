@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ...graph import Builder, Node, Tensor
+from ...graph.traits import RESHAPES
 from .activity import active_path, dependencies
 from .broadcasting import unbroadcast
 from .registry import RULES, NotPortable, Rule
@@ -13,8 +14,7 @@ from .vjp import generic_vjp
 # The key, in a backward node's metadata, of the forward node that it came from.
 ORIGIN = "suture.gradient_of"
 
-_RESHAPES = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-_FINITE_SLOPE = {"Add", "Cast", "CastLike", "Neg", "Sub", "Sum", "Where", *_RESHAPES}
+_FINITE_SLOPE = {"Add", "Cast", "CastLike", "Expand", "Identity", "Neg", "Sub", "Sum", "Transpose", "Where", *RESHAPES}
 
 
 class Backward:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...graph import Graph, Node, Tensor
-from ...graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES
+from ...graph.traits import ELEMENTWISE, READS_ONLY_THE_SHAPE, REDUCTIONS, RESHAPES, flops
 
 BYTES_PER_SECOND = 3e12
 FLOPS = {4: 5e13, 2: 6e14}  # by the size of an element
@@ -20,7 +20,6 @@ _ASSUMED_TRIPS = 8
 
 # Ops that XLA folds into the kernel that reads them.
 VIEWS = RESHAPES | {"Cast", "CastLike", "Constant", "ConstantOfShape", "Expand", "Identity", "Range", "Transpose"}
-SHAPES = {"Shape", "Size"}
 _FUSED = ELEMENTWISE | REDUCTIONS | {"BatchNormalization", "Concat", "Gather", "Pad", "Slice", "Split", "Tile"}
 
 
@@ -41,18 +40,18 @@ def total(costs: Iterable[Cost]) -> Cost:
 
 def is_kernel(node: Node) -> bool:
     """Whether it gets a kernel of its own. The rest is fused into one, so a fork would only add launches."""
-    return not any(node.kind in kinds for kinds in (VIEWS, SHAPES, _FUSED))
+    return not any(node.kind in kinds for kinds in (VIEWS, READS_ONLY_THE_SHAPE, _FUSED))
 
 
 def cost_of(node: Node) -> Cost:
-    if node.kind in VIEWS or node.kind in SHAPES:
+    if node.kind in VIEWS or node.kind in READS_ONLY_THE_SHAPE:
         return Cost()
     if not is_kernel(node):
         return Cost(*[memory_seconds(node.outputs)] * 2)
     if node.graphs:
         longest = max(map(_cost_of_graph, node.graphs), key=lambda cost: cost.alone)
         return total([longest] * (1 if node.kind == "If" else _ASSUMED_TRIPS)) + Cost(LAUNCH_SECONDS)
-    arithmetic = _flops(node) / FLOPS.get(_item_size(node.outputs[0]), FLOPS[4])
+    arithmetic = flops(node, _sizes) / FLOPS.get(_item_size(node.outputs[0]), FLOPS[4])
     busy = max(arithmetic, memory_seconds([*node.inputs, *node.outputs]))
     occupancy = min(max(_size(node.outputs[0]) / _TILE / MULTIPROCESSORS, 0.25), _MAX_OCCUPANCY)
     return Cost(LAUNCH_SECONDS + busy / occupancy, busy)
@@ -64,17 +63,6 @@ def memory_seconds(tensors: Iterable[Tensor]) -> float:
 
 def _cost_of_graph(graph: Graph) -> Cost:
     return total(map(cost_of, graph.nodes))
-
-
-def _flops(node: Node) -> float:
-    kind = node.attrs.get("forward_op", node.kind)
-    if kind in ("Conv", "ConvTranspose"):
-        # A backward node's last input has the shape of the forward result.
-        result = node.outputs[0] if kind == node.kind else node.inputs[-1]
-        return 2 * _size(result if kind == "Conv" else node.inputs[0]) * math.prod(_sizes(node.inputs[1])[1:])
-    if kind in ("Gemm", "MatMul"):
-        return 2 * _size(node.outputs[0]) * _sizes(node.inputs[0])[0 if node.attrs.get("transA") else -1]
-    return 0
 
 
 def _sizes(tensor: Tensor) -> list[int]:

@@ -6,7 +6,8 @@ import networkx as nx
 
 from ...graph import Graph, Node
 from ...graph.order import dependencies
-from .costs import SHAPES, VIEWS, cost_of, is_kernel, total
+from ...graph.traits import READS_ONLY_THE_SHAPE
+from .costs import VIEWS, cost_of, is_kernel, total
 
 
 def task_graph(graph: Graph, pins: Mapping[Node, int]) -> tuple[list[int], nx.DiGraph]:
@@ -39,7 +40,7 @@ def _preparation(graph: Graph, edges: nx.DiGraph, cheap: list[bool]) -> list[boo
     fed = set(graph.inputs) - set(graph.initializers)
     prepares: list[bool] = []
     for position, node in enumerate(graph.nodes):
-        reads_data = node.kind not in SHAPES and not fed.isdisjoint(node.inputs)
+        reads_data = node.kind not in READS_ONLY_THE_SHAPE and not fed.isdisjoint(node.inputs)
         prepares.append(cheap[position] and not reads_data and all(prepares[p] for p in edges.pred[position]))
     return prepares
 

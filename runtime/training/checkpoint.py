@@ -12,7 +12,8 @@ import numpy as np
 import safetensors
 
 from ...graph import Model
-from ...graph.errors import StorageError, SutureError, abridged
+from ...graph.errors import SutureError, abridged
+from ...graph.files import writing
 from ...graph.safetensors import read_safetensors
 from ..sharding import Placement, fetch
 from .storage import write_safetensors
@@ -47,10 +48,8 @@ def write_checkpoint(path: Path, tree: Any, header: Mapping[str, Any], placement
     metadata = {_KEY: json.dumps({"version": FORMAT_VERSION, **header})}
     arrays = {name: fetch(_plain(leaf)) for name, leaf in _named(tree).items()}
     if placement.writes_files:
-        try:
+        with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot write {path}: {error.strerror}") from None
         write_safetensors(path, arrays, metadata)
     placement.wait_for_all("checkpoint")
 

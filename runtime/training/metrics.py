@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...graph.errors import StorageError
-from ...graph.files import replacing
+from ...graph.files import replacing, writing
 from ...passes.loss import Loss
 from .dataset import Dataset
 
@@ -65,8 +65,5 @@ class MetricsFile:
                 yield line
 
     def write(self, record: dict[str, Any]) -> None:
-        try:
-            with open(self._path, "a", encoding="utf-8") as file:
-                file.write(as_json(record) + "\n")
-        except OSError as error:
-            raise StorageError(f"cannot write {self._path}: {error.strerror}") from None
+        with writing(self._path), open(self._path, "a", encoding="utf-8") as file:
+            file.write(as_json(record) + "\n")

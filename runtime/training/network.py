@@ -119,7 +119,6 @@ class Network:
     def _master_weights(self, model: Model) -> None:
         """Makes every weight a plain initializer, and those trained in 16 bits float32 ones that are cast for use."""
         model.graph.inputs = model.required_inputs
-        model.header.ir_version = max(model.header.ir_version, 4)
         b, stored = Builder(model), model.initializers
         narrow = [stored[tensor.name] for tensor in self.trained if tensor.dtype.itemsize < 4]
         casts = {tensor: b.Cast(tensor, to=dtypes.to_onnx(tensor.dtype)) for tensor in narrow}

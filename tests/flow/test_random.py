@@ -1,5 +1,6 @@
 from statistics import NormalDist
 
+import jax
 import numpy as np
 import pytest
 
@@ -81,3 +82,14 @@ def test_each_iteration_draws_anew(carried):
         four=np.int64(4),
     )
     assert len(np.unique(suture.compile(model)({"x": ONES[0, :1]})["all"])) == 4
+
+
+@pytest.mark.parametrize(
+    ("op", "mean", "deviation"),
+    [("RandomNormalLike", 0, 1), ("RandomUniformLike", 0.5, 12**-0.5), ("Bernoulli", 0.25, 3**0.5 / 4)],
+)
+def test_float64_draws_work_under_a_32_bit_jit(op, mean, deviation):
+    text = f"g (float[?] z) => (float[?] y) {{ x = Cast<to = 11>(z) r = {op}(x) y = Cast<to = 1>(r) }}"
+    apply, params = suture.to_jax(parse(text))
+    y = jax.jit(lambda z, key: apply(params, {"z": z}, key=key))(np.full(40_000, 0.25, "f"), jax.random.key(0))["y"]
+    np.testing.assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.02)

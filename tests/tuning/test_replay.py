@@ -13,7 +13,9 @@ IDS = np.array([[0, 5], [2, 3]])
 
 @pytest.fixture
 def session():
-    text = "g (int64[?, ?] ids, float[?] s) => (float[?, ?, ?] y) { e = Gather(table, ids) h = MatMul(e, w) y = Mul(h, s) }"
+    text = """g (int64[?, ?] ids, float[?] s) => (float[?, ?, ?] y) {
+        e = Gather(table, ids) h = MatMul(e, w) y = Mul(h, s)
+    }"""
     session = suture.compile(parse(text, table=TABLE, w=W))
     session({"ids": IDS, "s": np.ones(3, "f")})
     return session

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ....graph import Builder, Node, Tensor, Variable
+from ....graph.ir import is_fixed
 from ..registry import NotPortable, Term
 from ..values import cast_like, widened
 from ..values import zeros_like as zeros_like
@@ -30,7 +31,7 @@ def output_of(b: Builder, node: Node, position: int, dtype: Any) -> Tensor:
 def sizes(b: Builder, tensor: Tensor, start: int = 0, end: int | None = None) -> Tensor:
     """A slice of the shape, as a constant where it is known."""
     dims = None if tensor.dims is None else tensor.dims[start:end]
-    if dims is not None and all(isinstance(size, int) for size in dims):
+    if is_fixed(dims):
         return b.constant(dims, "int64")  # type: ignore[arg-type]
     return b.Shape(tensor, start=start, end=end)
 
@@ -41,7 +42,7 @@ def size_along(b: Builder, tensor: Tensor, axis: int) -> Tensor:
 
 
 def element_count(b: Builder, tensor: Tensor) -> Tensor:
-    if tensor.dims is not None and all(isinstance(size, int) for size in tensor.dims):
+    if is_fixed(tensor.dims):
         return b.constant(math.prod(tensor.dims), "int64")  # type: ignore[arg-type]
     return b.Size(tensor)
 
@@ -57,10 +58,6 @@ def reshape_like(b: Builder, values: Tensor, tensor: Tensor) -> Tensor:
 
 def flat(b: Builder, tensor: Tensor) -> Tensor:
     return b.Reshape(tensor, [-1])
-
-
-def swap_last_axes(b: Builder, tensor: Tensor, rank: int) -> Tensor:
-    return b.Transpose(tensor, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
 def per_channel(b: Builder, values: Tensor, rank: int) -> Tensor:

@@ -5,9 +5,10 @@ import string
 from collections import Counter
 
 from ....graph import Builder, Tensor
+from ....graph.attention import swap_last_axes
 from ..broadcasting import sum_to, unbroadcast
 from ..registry import Terms, generic_gradient, gradient
-from .common import positions_along, rank_of, reshape_like, swap_last_axes
+from .common import positions_along, rank_of, reshape_like
 
 _GEMM_TAKES_ANY_RANK = 29
 
