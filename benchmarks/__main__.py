@@ -1,4 +1,4 @@
-"""Suture beside PyTorch and onnxruntime, on the GPU if there is one. Needs no network: the weights are random."""
+"""Suture beside PyTorch and onnxruntime, on the GPU if there is one. Only decoding needs a network."""
 
 import argparse
 import dataclasses
@@ -14,7 +14,7 @@ from typing import Any
 from . import report
 from .contenders import Job, measure
 from .preparation import hardware, model_file
-from .workloads import GPU_ONLY, WORKLOADS
+from .workloads import ONLY_ON, WORKLOADS
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
     device, skipped = _in_new_process(hardware)
     if arguments.quick:
         skipped.add("torch-compile")
-    everything = [name for name in WORKLOADS if device == "gpu" or name not in GPU_ONLY]
+    everything = [name for name in WORKLOADS if ONLY_ON.get(name, device) == device]
     records = []
     for name in arguments.rows or (["minilm-step-full", "minilm-run"] if arguments.quick else everything):
         workload, expected = WORKLOADS[name], None

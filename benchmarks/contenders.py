@@ -76,6 +76,14 @@ def _check(job: Job, results: list[np.ndarray]) -> None:
             raise AssertionError(f"{job.contender} disagrees on {job.workload}: {found} for {expected}")
 
 
+def _inference(session: Any, workload: Workload) -> Callable[[Batch], np.ndarray]:
+    if not workload.new_tokens:
+        return lambda batch: session.run(None, batch[0])[0]
+    from .exported import generate
+
+    return lambda batch: np.fromiter(generate(session, batch[0]["input_ids"][0]), int, workload.new_tokens)
+
+
 # Each of these does its imports and returns the part that counts toward the first step.
 def _suture(job: Job, workload: Workload) -> Callable[[], Contender]:
     import jax
@@ -89,7 +97,7 @@ def _suture(job: Job, workload: Workload) -> Callable[[], Contender]:
     def start() -> Contender:
         if not workload.trains:
             session = compile(job.model, device=job.device)
-            return Contender(lambda batch: session.run(None, batch[0])[0], lambda: session.compile_count, device_bytes)
+            return Contender(_inference(session, workload), lambda: session.compile_count, device_bytes)
         trainer = Trainer(
             job.model,
             loss="cross_entropy",
@@ -110,7 +118,7 @@ def _onnxruntime(job: Job, workload: Workload) -> Callable[[], Contender]:
         session = onnxruntime.InferenceSession(
             job.model, providers=[(provider, {"use_tf32": 0} if job.device == "gpu" else {})]
         )
-        return Contender(lambda batch: session.run(None, batch[0])[0])
+        return Contender(_inference(session, workload))
 
     return start
 

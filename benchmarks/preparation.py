@@ -25,8 +25,11 @@ def model_file(name: str, scratch: Path) -> Path:
     """The export to run. SmolLM2 gets its adapters, and their first values lie beside it for PyTorch."""
     import suture
 
+    from .exported import smollm2_with_cache
     from .models import export
 
+    if name == "smollm2-cache":
+        return smollm2_with_cache()
     path = export(name, "torchscript", pretrained=False)
     if name != "smollm2":
         return path

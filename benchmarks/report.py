@@ -14,8 +14,9 @@ Record = dict[str, Any]
 def table(records: list[Record]) -> str:
     speed = ["| workload | Suture, ms | peers, ms | ratio | goal |", "| --- | --- | --- | --- | --- |"]
     costs = [
-        "| workload | peak MB: Suture, least peer | first step, s: Suture, `torch.compile` | Suture's compiles |",
-        "| --- | --- | --- | --- |",
+        "| workload | peak MB: Suture, least peer | first step, s: Suture, `torch.compile` | ratio (goal 4x) "
+        "| all steps with their compiles, s: Suture, fastest peer |",
+        "| --- | --- | --- | --- | --- |",
     ]
     for workload, own, peers in _rows(records):
         times = ", ".join(f"{name} {_milliseconds(peer)}" for name, peer in peers.items())
@@ -24,8 +25,16 @@ def table(records: list[Record]) -> str:
         )
         if workload.trains:
             memory = f"{own['peak_bytes'] / 1e6:,.0f}, {min(peer['peak_bytes'] for peer in peers.values()) / 1e6:,.0f}"
-            cold = ", ".join(f"{each['first_step_seconds']:.1f}" for each in (own, peers.get("torch-compile")) if each)
-            costs.append(f"| {workload.title} | {memory} | {cold} | {own['compiles']} in {own['steps']} steps |")
+            first = [each["first_step_seconds"] for each in (own, peers.get("torch-compile")) if each]
+            cold = (
+                ", ".join(f"{seconds:.1f}" for seconds in first)
+                + " | "
+                + (f"{first[1] / first[0]:.1f}x" if first[1:] else "")
+            )
+            whole = f"{own['all_seconds']:.0f}, {min(peer['all_seconds'] for peer in peers.values()):.0f}"
+            costs.append(
+                f"| {workload.title} | {memory} | {cold} | {whole} ({own['steps']} steps, {own['compiles']} compiled) |"
+            )
     return "\n".join([*speed, "", *costs])
 
 

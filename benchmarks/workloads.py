@@ -26,6 +26,7 @@ class Workload:
     peers: tuple[str, ...] = PYTORCH
     peer_trims_padding: bool = False
     steps: int = 8
+    new_tokens: int = 0
 
     def batches(self, pairs: Path | None = None) -> Iterator[Batch]:
         """The same endless stream of fresh batches in every process."""
@@ -110,6 +111,18 @@ WORKLOADS = {
     ),
     "minilm-run": Workload("MiniLM inference, 1 x 16", "minilm", False, _full(16), 1, 1.0, _RUNTIME, steps=500),
     "resnet50-run": Workload("ResNet-50 inference, 4 images", "resnet50", False, _images, 4, 1.0, _RUNTIME, steps=30),
+    "smollm2-decode": Workload(
+        "SmolLM2, a prompt of 24 tokens and 64 more",
+        "smollm2-cache",
+        False,
+        _full(24),
+        1,
+        1.0,
+        _RUNTIME,
+        steps=4,
+        new_tokens=64,
+    ),
     "roberta-step-64": Workload("RoBERTa-base step, 64 pairs padded to 128", "roberta", True, _sentence_pairs, 64, 2.0),
 }
-GPU_ONLY = {"roberta-step-64"}
+# The rows that run by default on one kind of device only. Decoding needs a download.
+ONLY_ON = {"roberta-step-64": "gpu", "smollm2-decode": "cpu"}

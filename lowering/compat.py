@@ -13,6 +13,7 @@ JAX_VERSION = jax.__version_info__[:2]
 # On a CPU, later versions take several times as long over a product with one row as over one with two.
 HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
 
+_DISABLED_PASSES = "xla_disable_hlo_passes"
 _metadata = importlib.import_module(
     "jax.experimental.xla_metadata" if JAX_VERSION >= (0, 11) else "jax.experimental.scheduling_groups"
 )
@@ -33,7 +34,7 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if platform != "gpu":
         if JAX_VERSION < (0, 12):  # these drop an optimization barrier before they fuse and schedule
-            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+            options[_DISABLED_PASSES] = "cse_barrier_expander"
         return options
     if deterministic:
         # Without the second, 0.11 finds no deterministic kernel for a plain matrix product.
@@ -41,6 +42,16 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
     if JAX_VERSION >= (0, 12):
         options["xla_gpu_experimental_parallel_async_compute_limit"] = 8  # the default is two streams
     return options
+
+
+def compile_lowered(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if "opt-barrier" not in str(error) or _DISABLED_PASSES not in options:
+            raise
+    # A small loop holds a barrier, which the emitter that makes one kernel of such a loop does not know.
+    return lowered.compile(options | {_DISABLED_PASSES: f"{options[_DISABLED_PASSES]},small-while-loop-hoisting"})
 
 
 def has_cudnn_attention() -> bool:

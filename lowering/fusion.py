@@ -6,14 +6,18 @@ then add up all earlier layers again, and both the compile and the run would gro
 
 from collections import Counter
 
+import jax
+
 from ..graph import Constant, Graph, Node, Tensor
 from ..graph.traits import ELEMENTWISE, RESHAPES
+from .context import Array, is_traced
 
 _FUSED = (
     ELEMENTWISE | RESHAPES | {"BatchNormalization", "CastLike", "Concat", "Constant", "Expand", "Slice", "Transpose"}
 )
 _MAX_SOURCES = 2
 _MAX_LENGTH = 32
+_MIN_NESTED_SIZE = 1 << 12
 
 
 def fusion_ends(graph: Graph) -> set[Node]:
@@ -34,3 +38,10 @@ def fusion_ends(graph: Graph) -> set[Node]:
         else:
             fused[node.outputs[0]] = sources, length
     return ends
+
+
+def unfused(value: Array, is_nested: bool) -> Array:
+    """`value` behind a barrier. A loop over small values is left alone: XLA compiles it whole, as one kernel."""
+    if not is_traced(value) or (is_nested and value.size < _MIN_NESTED_SIZE):
+        return value
+    return jax.lax.optimization_barrier(value)

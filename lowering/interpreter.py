@@ -14,7 +14,7 @@ from ..graph.errors import InputError, SutureError, UnsupportedError
 from ..graph.functions import instantiate, key_of, local_functions, standard_body
 from ..graph.schemas import draws
 from .context import Array, check_host_size, current, in_iteration, is_known, is_traced, known
-from .fusion import fusion_ends
+from .fusion import fusion_ends, unfused
 from .registry import RULES, TRACED_RULES, Rule
 
 Values = MutableMapping[Tensor, Any]
@@ -54,8 +54,8 @@ class Interpreter:
             raise refusal(node, [values.get(tensor) for tensor in node.inputs], error) from error
         finally:
             trace.node, trace.nesting = outer
-        if node in self._fusion_ends and trace.target.platform == "cpu" and is_traced(results[0]):
-            results = [jax.lax.optimization_barrier(results[0]), *results[1:]]
+        if node in self._fusion_ends and trace.target.platform == "cpu":
+            results = [unfused(results[0], is_nested=bool(trace.nesting)), *results[1:]]
         values.update(zip(node.outputs, results))
 
     def _lower(self, node: Node, values: Values, as_function: Callable[[Graph], "Body"] | None) -> Sequence[Any]:

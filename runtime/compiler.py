@@ -103,7 +103,9 @@ class Compiler:
             self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
             options |= compat.compiler_options(self.target.platform, self.deterministic)
             can_be_kept = is_present and _is_on_one_device(arguments) and not compat.calls_python(lowered)
-            executable = self._load_or_compile(lowered, options) if can_be_kept else lowered.compile(options)
+            executable = (
+                self._load_or_compile(lowered, options) if can_be_kept else compat.compile_lowered(lowered, options)
+            )
         self._dump(f"{stem}.optimized.hlo", executable.as_text)
         if time.perf_counter() - started > 1:  # a long compile leaves hundreds of megabytes behind
             release_free_memory()
@@ -114,13 +116,13 @@ class Compiler:
 
     def _load_or_compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
         if (disk := disk_cache.DiskCache.configured()) is None:
-            return lowered.compile(options)
+            return compat.compile_lowered(lowered, options)
         key = disk_cache.cache_key(lowered, options, self.device)
         if (executable := disk.load(key, lowered, self.device)) is not None:
             logger.info("read the executable from the disk cache")
             return executable
         started = time.perf_counter()
-        executable = lowered.compile(options)
+        executable = compat.compile_lowered(lowered, options)
         if time.perf_counter() - started >= disk_cache.MIN_COMPILE_SECONDS:
             disk.store(key, executable)
         return executable

@@ -72,7 +72,6 @@ class _Run:
         answers: Answers = {}
         while position < end:
             if position:
-                self.was_cut = True
                 values = {t: value for t, value in values.items() if schedule.last_read.get(t, -1) >= position}
             if needs_steps or schedule.nodes[position] in schedule.untraced:
                 self._on_host(schedule, schedule.nodes[position], values, key)
@@ -93,6 +92,7 @@ class _Run:
             values.update(zip(stop.written, results))
             position, needs_steps = stop.position, stop.needs_steps
             if position < end:
+                self.was_cut = True
                 values.update((tensor, Known(values[tensor])) for tensor in stop.fetched)
                 answers = {at: each for at, each in answers.items() if at >= position and at not in stop.restarted}
                 answers |= {at: (*answers.get(at, ()), (Known(size), kept)) for at, (size, kept) in questions.items()}

@@ -48,3 +48,14 @@ def test_a_step_keeps_one_tensor_for_each_activation(activation, monkeypatch):
     apply, parameters = suture.to_jax(model)
     expected = jax.grad(lambda parameters: (apply(parameters, feed)[f"x{depth}"] ** 2).mean())(parameters)
     assert_same_outputs(trainer.gradients, jax.device_get(expected), rtol=1e-3, atol=1e-6)
+
+
+def test_a_barrier_of_the_users_own_may_stand_in_a_small_loop():
+    def loss(outputs, labels):
+        halved = jax.lax.fori_loop(0, 3, lambda _, y: jax.lax.optimization_barrier(y / 2), outputs["x1"])
+        return (halved - labels) ** 2
+
+    model, feed = residual_network(1, 2, 2)
+    expected = np.mean((run_onnxruntime(model, feed)["x1"] / 8) ** 2)
+    found = suture.Trainer(model, loss, device="cpu").step(feed, np.zeros((2, 2), np.float32))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

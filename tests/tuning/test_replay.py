@@ -50,3 +50,9 @@ def test_a_swap_takes_effect_at_once(session):
     session.update_initializers({"w": 3 * W})
     found = session({"ids": IDS, "s": np.ones(3, "f")})["y"]
     np.testing.assert_allclose(found, 3 * TABLE[IDS] @ W, rtol=1e-5, atol=1e-5)
+
+
+def test_a_call_that_was_cut_is_not_repeated():
+    session = suture.compile(parse("g (bool[3] x) => (int64[1, ?] y) { y = NonZero(x) }"))
+    for mask in ([1, 0, 1], [0, 1, 0], [0, 1, 1]):
+        np.testing.assert_array_equal(session({"x": np.array(mask, bool)})["y"], np.nonzero(mask))
