@@ -19,6 +19,7 @@ import suture
 from suture import passes
 
 Feed = dict[str, np.ndarray]
+MAX_WEIGHTS = 1000
 PIPELINES = (
     *("simplify", "gradient", "gradient,recompute", "share-initializers", "layout-external-data", "assign-streams"),
     *("lora", "lora,merge-lora", "mixed-precision", "fuse-attention", "loss", "training-mode", "tie,untie", "expose"),
@@ -26,11 +27,17 @@ PIPELINES = (
 
 
 def chain(nodes: int, path: Path) -> tuple[Path, Feed]:
-    """Residual blocks of five nodes, with a weight of their own each."""
+    """Residual blocks of five nodes, with a weight of their own each until there are as many as in a large model."""
     rng, graph, weights, x = np.random.default_rng(0), [], [], "x"
     for n in range(nodes // 5):
-        weights.append(numpy_helper.from_array(rng.normal(0, 0.01, (8, 8)).astype("f"), f"w{n}"))
-        steps = [("MatMul", [x, f"w{n}"]), ("Tanh", [f"t{n}.0"]), ("Mul", [f"t{n}.1", x]), ("Add", [f"t{n}.2", x])]
+        if n < MAX_WEIGHTS:
+            weights.append(numpy_helper.from_array(rng.normal(0, 0.01, (8, 8)).astype("f"), f"w{n}"))
+        steps = [
+            ("MatMul", [x, f"w{n % MAX_WEIGHTS}"]),
+            ("Tanh", [f"t{n}.0"]),
+            ("Mul", [f"t{n}.1", x]),
+            ("Add", [f"t{n}.2", x]),
+        ]
         graph += [helper.make_node(op, inputs, [f"t{n}.{k}"]) for k, (op, inputs) in enumerate(steps)]
         graph.append(helper.make_node("Relu", [f"t{n}.3"], [x := f"x{n}"]))
     ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 8])] for name in ("x", x)]

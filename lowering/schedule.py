@@ -15,6 +15,9 @@ _PASSES_ON = {"Identity", "Optional", "OptionalGetElement", "OptionalHasElement"
 
 # Within one round: first the plain work, then the nodes that may cut, side by side, then those for the host.
 _WORKS, _ASKS, _LEAVES = range(3)
+# XLA's time to compile grows with the square of a program's length, which begins to show at about this many nodes.
+MAX_WHOLE_SIZE = 20_000
+_PIECE_SIZE = 4_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,7 @@ class Schedule:
         last_read: The position of each tensor's last reader; past the end for an output.
         untraced: The nodes that the host runs, whatever their operands.
         writes_outputs: Whether every output comes from a node.
+        is_too_long: Whether the graph is compiled in pieces even where nothing cuts it.
     """
 
     def __init__(
@@ -72,14 +76,16 @@ class Schedule:
         self.last_read = {tensor: at for at, node in enumerate(self.nodes) for tensor in self.reads[node]}
         self.last_read |= dict.fromkeys(graph.outputs, len(self.nodes))
         self.writes_outputs = all(tensor.producer in self.reads for tensor in graph.outputs)
+        self.is_too_long = sum(node.kind != "Constant" for node in graph.nodes) > MAX_WHOLE_SIZE
         self._repeats = repeats
         self._stretches: dict[int, Stretch] = {}
         self._inner: dict[Graph, Schedule] = {}
 
     def stretch(self, start: int) -> Stretch:
         if start not in self._stretches:
-            ends = (at for at in range(start, len(self.nodes)) if self.nodes[at] in self.untraced)
-            nodes = self.nodes[start : next(ends, None)]
+            limit = min(start + _PIECE_SIZE, len(self.nodes)) if self.is_too_long else len(self.nodes)
+            ends = (at for at in range(start, limit) if self.nodes[at] in self.untraced)
+            nodes = self.nodes[start : next(ends, limit)]
             written = {tensor for node in nodes for tensor in node.outputs}
             read = [t for t in dict.fromkeys(t for node in nodes for t in self.reads[node]) if t not in written]
             weights = [tensor for tensor in read if tensor in self.weights]

@@ -117,7 +117,7 @@ class Engine:
 
     def _step(self, part: Part, seed: Seed) -> tuple[Array, Array, Verdicts] | None:
         objective, program, feed = self._prepare(part, training=True)
-        if objective.is_cut or program.schedule.untraced:
+        if objective.is_cut or program.schedule.untraced or program.schedule.is_too_long:
             return None
         self._reclaim()
         kept = self.shardings.parameters if self.recipe.keeps_gradients else {}

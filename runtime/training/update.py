@@ -79,7 +79,7 @@ def update(
     has_loss = is_valid & jnp.isfinite(measured.loss)
     is_good = has_loss & jnp.isfinite(norm)
 
-    def advanced(old: State) -> State:
+    def advanced(old: State, gradients: dict[str, Array]) -> State:
         with _default_types(old.parameters):
             changes, moments = optimizer.update(gradients, old.optimizer, old.parameters, value=measured.loss)
             moved = optax.apply_updates(old.parameters, changes)
@@ -88,9 +88,9 @@ def update(
         return jax.tree.map(lambda value, like: jnp.asarray(value, like.dtype), new, old)
 
     if target.platform == "cpu":  # here a selection makes XLA copy the optimizer's state, and a branch does not
-        state = jax.lax.cond(is_good, advanced, lambda old: old, state)
+        state = jax.lax.cond(is_good, advanced, lambda old, _: old, state, gradients)
     else:  # a branch would make the device wait for the host
-        state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), advanced(state), state)
+        state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), advanced(state, gradients), state)
     return _rescaled(state, is_good, has_loss & ~is_good), gradients, jnp.stack([measured.loss, norm])
 
 

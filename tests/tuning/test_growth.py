@@ -59,3 +59,20 @@ def test_a_barrier_of_the_users_own_may_stand_in_a_small_loop():
     expected = np.mean((run_onnxruntime(model, feed)["x1"] / 8) ** 2)
     found = suture.Trainer(model, loss, device="cpu").step(feed, np.zeros((2, 2), np.float32))
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_long_graph_runs_and_trains_in_pieces(monkeypatch):
+    model, feed = residual_network(6, 2, 8)
+    labels = normal(2, 8, seed=1)
+    whole = suture.Trainer(model, "mse", optax.sgd(0.1))
+    whole.step(feed, labels)
+    monkeypatch.setattr("suture.lowering.schedule.MAX_WHOLE_SIZE", 20)
+    monkeypatch.setattr("suture.lowering.schedule._PIECE_SIZE", 10)
+    session, trainer = suture.compile(model), suture.Trainer(model, "mse", optax.sgd(0.1))
+    for _ in range(2):
+        assert_same_outputs(session(feed), run_onnxruntime(model, feed), rtol=1e-4, atol=1e-5)
+    trainer.step(feed, labels)
+    assert session.compile_count == 3 < trainer.compile_count
+    assert_same_outputs(
+        trainer.parameters, {name: np.asarray(value) for name, value in whole.parameters.items()}, rtol=1e-4, atol=1e-6
+    )
