@@ -69,11 +69,11 @@ class Variable(Tensor, gs.Variable):
     ) -> None:
         # graphsurgeon's constructors send each field through a `__setattr__` that is written in Python.
         links = {"inputs": Inputs(self), "outputs": Outputs(self)}
-        vars(self).update(links, name=name, dtype=dtype, shape=shape, type="tensor_type", proto=proto, dims=None)
+        self.__dict__.update(links, name=name, dtype=dtype, shape=shape, type="tensor_type", proto=proto, dims=None)
 
     def copy(self) -> Variable:
         twin = Variable(self.name, self.dtype, self.shape, self.proto)
-        vars(twin)["dims"] = self.dims
+        twin.__dict__["dims"] = self.dims
         return twin
 
 
@@ -155,7 +155,7 @@ class Node(gs.Node):
         proto: onnx.NodeProto | None = None,
     ) -> None:
         links = {"inputs": Inputs(self, inputs), "outputs": Outputs(self, outputs)}
-        vars(self).update(
+        self.__dict__.update(
             links, op=op, name=name, attrs=attrs or {}, domain=domain, metadata=metadata or {}, proto=proto
         )
 
