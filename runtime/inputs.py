@@ -46,7 +46,7 @@ def as_array(value: Any, dtype: np.dtype | None = None) -> Any:
     """A JAX array, or a contiguous NumPy array. It becomes `dtype` only if the caller had no way to state that type."""
     if type(value) is not np.ndarray:
         if isinstance(value, jax.Array):
-            return _widened(value, dtype)
+            return _widened(_row_major(value), dtype)
         if hasattr(value, "resolve_neg"):
             value = _from_torch(value)
         value = np.asarray(value) if hasattr(value, "dtype") else _from_python(value, dtype)
@@ -96,6 +96,15 @@ def _fits(found: Sequence[int], declared: Sequence[int | str | None]) -> bool:
         if size != wanted and isinstance(wanted, int):
             return False
     return True
+
+
+def _row_major(array: jax.Array) -> jax.Array:
+    """An executable takes one layout, and an array from DLPack keeps its owner's."""
+    layout = None if isinstance(array, jax.core.Tracer) or not array.committed else array.format.layout
+    if layout is None or layout.major_to_minor == tuple(range(array.ndim)):
+        return array
+    with jax.enable_x64(True):
+        return array.copy()
 
 
 def _widened(array: jax.Array, dtype: np.dtype | None) -> jax.Array:

@@ -12,7 +12,10 @@ from .compiler import Compiler
 
 
 def _types(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: (x.shape, x.dtype) if type(x) is np.ndarray else x.aval for name, x in inputs.items()}
+    return {
+        name: (x.shape, x.dtype) if type(x) is np.ndarray else (x.aval, x.committed and x.format)
+        for name, x in inputs.items()
+    }
 
 
 class Replay:

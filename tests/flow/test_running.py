@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import suture
+from suture.graph.memory import aligned_bytes
 from suture.runtime.cache import Cache
 from suture.runtime.compiler import MAX_EXECUTABLES
 from tests.flow.support import compare
@@ -32,13 +33,15 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.parametrize("earlier", [np.asarray, jnp.asarray], ids=["after NumPy", "after JAX"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_layout_equals_its_contiguous_copy(layout):
-    memory = BASE.copy()
+def test_any_layout_equals_its_contiguous_copy(layout, earlier):
+    memory = aligned_bytes(BASE.nbytes).view(BASE.dtype).reshape(BASE.shape)  # so that JAX does not copy it
+    memory[:] = BASE
     x = LAYOUTS[layout](memory)
     copy = np.array(x, np.float32, order="C")
     session = suture.compile(PASSING)
-    session({"x": copy})
+    session({"x": earlier(copy)})
     found = session({"x": x})
     np.testing.assert_array_equal(memory, BASE)
     memory[:] = 7  # no output may be a view of the caller's memory

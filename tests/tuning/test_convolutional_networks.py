@@ -59,16 +59,14 @@ def test_winograds_method_and_its_gradient_match_onnxruntime(convolution, is_tra
     assert_same_outputs(compiled(moved)(feed), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_winograds_method_rounds_no_worse_than_twice_the_plain_sum():
-    def network(kind, dtype):
-        text = f"g ({kind}[1, 128, 16, 16] x) => ({kind}[?, ?, ?, ?] y) {{ y = Conv(x, w) }}"
-        return parse(text, w=normal(64, 128, 3, 3).astype(dtype)), {"x": normal(1, 128, 16, 16).astype(dtype)}
-
-    (double, wide), (single, feed) = network("double", np.float64), network("float", np.float32)
-    apply, parameters = suture.to_jax(double)
-    exact = apply(parameters, wide)["y"]
-    plain = relative_error(run_onnxruntime(single, feed)["y"], exact)
-    assert relative_error(compiled(single)(feed)["y"], exact) < 2 * plain
+def test_winograds_method_rounds_no_worse_than_the_plain_sum():
+    x, w = normal(1, 128, 16, 16), normal(64, 128, 3, 3)
+    network = parse("g (float[1, 128, 16, 16] x) => (float[1, 64, 14, 14] y) { y = Conv(x, w) }", w=w)
+    windows = np.lib.stride_tricks.sliding_window_view(x[0], (3, 3), (1, 2))
+    terms = np.einsum("chwij,ocij->cijohw", windows, w, dtype=np.float64).reshape(-1, 1, 64, 14, 14)
+    exact = terms.sum(0)
+    plain = sum(terms.astype(np.float32))  # a library's order of summing, and so its error, depends on the processor
+    assert relative_error(compiled(network)({"x": x})["y"], exact) < relative_error(plain, exact)
 
 
 # The first ones treat each image by itself, and the others do not.
