@@ -73,13 +73,14 @@ class Compiler:
             raise_if_out_of_memory(error, self.device)
             raise
 
-    def run(self, executable: jax.stages.Compiled, *arguments: Any) -> Any:
+    def run(self, executable: jax.stages.Compiled, *arguments: Any, awaited: int | None = None) -> Any:
+        """`awaited` may index a part of the results that holds an array, which spares searching the rest for one."""
         try:
             with jax.enable_x64(True):
                 results = executable(*arguments)
             # On CPU the executable reads the caller's arrays in place, so it must end before the caller goes on.
             if self._waits:
-                _wait_for(results)
+                _wait_for(results if awaited is None else results[awaited])
             return results
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise_if_out_of_memory(error, self.device)
@@ -138,7 +139,7 @@ class Compiler:
 
 def _wait_for(results: Any) -> None:
     """An executable's results are all ready at once, so the first tells for the rest."""
-    if leaves := jax.tree.leaves(results):
+    if leaves := jax.tree_util.default_registry.flatten(results)[0]:
         leaves[0].block_until_ready()
 
 

@@ -38,7 +38,7 @@ class Replay:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         arguments = [inputs[name] for name in self._reads]
-        stop, results, _, table = self._compiler.run(self._executable, self._weights, arguments, None, {})
+        stop, results, _, table = self._compiler.run(self._executable, self._weights, arguments, None, {}, awaited=1)
         if table is not None:
             Verdicts(table, stop.messages).raise_if_failed()
         return {name: results[position] for name, position in self._outputs}

@@ -1,6 +1,5 @@
 """A compiled model with its weights."""
 
-import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -69,6 +68,7 @@ class Session:
         passes = pipeline_for(pipeline, precision)
         self._binding = Binding(model, initializers, passes, self._compiler, dump_dir, placement)
         check_plan(self._binding.source.graph)
+        self._output_names = [tensor.name for tensor in self._binding.model.graph.outputs]
         self._keys = zip(itertools.repeat(seed), itertools.count())  # unlike a generator, safe across threads
 
     def __call__(
@@ -88,15 +88,17 @@ class Session:
         key = np.array(next(self._keys), np.uint32) if self._binding.tuner.forward.is_random else None
         return self._binding.run(inputs, key, on_host)
 
+    def _run_for_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return self._run(inputs, on_host=True)
+
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all, as NumPy arrays, like onnxruntime's `run`."""
-        available = [tensor.name for tensor in self._binding.model.graph.outputs]
         for name in output_names or ():
-            if name not in available:
-                raise InputError(f"the model has no output {name!r}.{suggestion(name, available)}")
-        outputs = self._ordering.run(functools.partial(self._run, on_host=True), input_feed)
+            if name not in self._output_names:
+                raise InputError(f"the model has no output {name!r}.{suggestion(name, self._output_names)}")
+        outputs = self._ordering.run(self._run_for_host, input_feed)
         try:
-            return [_on_host(outputs[name]) for name in output_names or available]
+            return [_on_host(outputs[name]) for name in output_names or self._output_names]
         except jax.errors.JaxRuntimeError as error:  # a GPU may report a failure only once the result is read
             raise_if_out_of_memory(error, self.device)
             raise

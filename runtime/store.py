@@ -1,10 +1,9 @@
 """The weights on devices, shared by everything in the process: equal weights are one buffer."""
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -145,18 +144,11 @@ class DeviceWeights:
 
     @property
     def arrays(self) -> dict[str, Any]:
-        return dict(self._intact()[0])
+        return dict(self.in_use().arrays)
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[dict[str, Any]]:
-        """The arrays. If a file that they map is overwritten before the block ends, it raises."""
-        arrays, files = self._intact()
-        yield arrays
-        for file in files:
-            file.check()
-
-    def _intact(self) -> tuple[dict[str, Any], set[MappedFile]]:
-        for file in self._held[1]:
+    def in_use(self) -> "_Held":
+        """A context that gives the arrays. If a file that they map is overwritten before it ends, it raises."""
+        for file in self._held.files:
             if file.has_changed:
                 self._hold({name: self._recovered(name, use) for name, use in self._uses.items()})
                 break
@@ -180,7 +172,22 @@ class DeviceWeights:
     def _hold(self, uses: dict[str, _Use]) -> None:
         self._uses = uses
         files = {use.buffer.file for use in uses.values() if use.buffer.file}
-        self._held = {name: use.buffer.array for name, use in uses.items()}, files
+        self._held = _Held({name: use.buffer.array for name, use in uses.items()}, files)
+
+
+@dataclass(frozen=True, slots=True)
+class _Held:
+    """A class, since a generator as the context would cost a tenth of a small call."""
+
+    arrays: dict[str, Any]
+    files: set[MappedFile]
+
+    def __enter__(self) -> dict[str, Any]:
+        return self.arrays
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for file in () if error else self.files:
+            file.check()
 
 
 @dataclass(frozen=True)

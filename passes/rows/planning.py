@@ -20,7 +20,7 @@ _MAX_SETS = 3
 # The most that one step between buckets may add to the remaining work.
 _BUCKET_SHARE = 0.2
 _MAX_BUCKETS = 16
-_MIN_SAVED_SHARE = 0.1
+_MIN_SAVED_SHARE = 0.05  # less than the last of twelve layers, which a first-token head leaves dead
 
 
 @dataclass(frozen=True)
