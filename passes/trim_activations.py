@@ -10,6 +10,7 @@ from ..graph.traits import ELEMENTWISE, RESHAPES, is_static, sizes
 from .base import Pass
 from .gradients.backward import ORIGIN
 from .recompute import fence, reads_activations
+from .rows.rowwise import LOSSES
 
 _CHEAP = ELEMENTWISE | RESHAPES | {"LayerNormalization", "RMSNormalization"}
 # Their results are in memory in any case, so waiting for one costs nothing.
@@ -33,6 +34,8 @@ class TrimActivations(Pass, named=False):
         nodes = model.graph.nodes
         forward = [node for node in nodes if ORIGIN not in node.metadata]
         large = {tensor for node in forward if is_static(node) for tensor in node.outputs if _is_large(tensor)}
+        # A loss's gradient follows it at once, and shares its sums.
+        large.difference_update(node.inputs[0] for node in forward if node.kind in LOSSES)
         read = large.intersection(tensor for node in nodes if reads_activations(node) for tensor in node.inputs)
         if not read:
             return
