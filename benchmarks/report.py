@@ -45,9 +45,10 @@ def plot(records: list[Record], path: str) -> None:
     figure = Figure(figsize=(8, 0.9 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
     titles, ratios = [workload.title for workload, _, _ in rows], [_ratio(own, peers) for _, own, peers in rows]
-    bars = axes.barh(titles, ratios, 0.62, color=["#2a7f9e" if ratio >= 1 else "#c8643c" for ratio in ratios])
-    axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white")
-    axes.scatter([workload.goal for workload, _, _ in rows], titles, 250, "black", "|", label="goal")
+    axes.barh(titles, ratios, 0.62, color=["#2a7f9e" if ratio >= 1 else "#c8643c" for ratio in ratios])
+    for title, ratio in zip(titles, ratios, strict=True):
+        axes.text(0.04, title, f"{ratio:.2f}x", color="white", verticalalignment="center")
+    axes.scatter([workload.goal for workload, _, _ in rows], titles, s=250, c="black", marker="|", label="goal")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_xlabel(f"the fastest peer's time over Suture's ({records[0]['device'].upper()}, float32)")
     axes.spines[["top", "right"]].set_visible(False)

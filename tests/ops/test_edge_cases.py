@@ -89,6 +89,7 @@ HALF = [
 ]
 OTHERS = [
     row("Cast", np.array([200, -200, 2**40]), to=3),
+    *(row(op, normal(2, 1500, 3), axis=1) for op in ("Softmax", "LogSoftmax")),
     row("Div", np.array([7, -7, 7, -7, 2**62 + 1]), np.array([2, 2, -2, -2, 1])),
     row("Einsum", integers(2, 3, 3), integers(3), equation="...ii, j -> ...j"),
     row("Gather", integers(200, dtype=np.int8), np.array([-200, 199], np.int32)),

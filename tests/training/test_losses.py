@@ -56,6 +56,12 @@ def test_cross_entropy_for_each_token_with_ignored_labels(shift):
         trainer.step({"x": x}, labels.T)
 
 
+def test_cross_entropy_over_a_vocabulary():
+    x, labels = normal(4, 64, 4), np.arange(256).reshape(4, 64) * 19
+    model = parse("lm (float[n, t, 4] x) => (float[n, t, 5000] logits) { logits = MatMul(x, w) }", w=normal(4, 5000))
+    assert_follows(suture.Trainer(model), lambda p: xent(x @ p["w"], labels).mean(), {"x": x}, labels)
+
+
 def test_classes_on_another_axis():
     x, labels = normal(2, 3, 4), np.arange(10).reshape(2, 5) % 3
     trainer = suture.Trainer(tagger(), Loss(axis=1))
