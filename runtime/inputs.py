@@ -98,7 +98,7 @@ def _fits(found: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     return True
 
 
-def _row_major(array: jax.Array) -> jax.Array:
+def _row_major(array: Any) -> jax.Array:  # the stubs of jax.Array lack `format`
     """An executable takes one layout, and an array from DLPack keeps its owner's."""
     layout = None if isinstance(array, jax.core.Tracer) or not array.committed else array.format.layout
     if layout is None or layout.major_to_minor == tuple(range(array.ndim)):
