@@ -17,9 +17,9 @@ from suture.runtime.cards import find_card
 from suture.runtime.compiler import Compiler
 from suture.runtime.defaults import pipeline_for
 from suture.runtime.devices import target_for
+from suture.runtime.rehearsal import Rehearsal
 from suture.runtime.report import CompileReport
 from suture.runtime.shapes import abstract_inputs
-from suture.runtime.targets import report_on
 
 from . import graphs
 
@@ -42,14 +42,14 @@ def op_by_op(
 ) -> CompileReport:
     """Each node through its rule, at the same precision. It checks neither indices nor gradients, as Suture does."""
     card = find_card("h100")
-    compiler = Compiler(card.device, target_for(card.device, precision), deterministic)
+    rehearsal = Rehearsal(Compiler(card.device, target_for(card.device, precision), deterministic), card)
     program = Program(pipeline_for("", precision).run(model))
     weights = {tensor.name: jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in program.weights}
     learned = {tensor.name: weights.pop(tensor.name) for tensor in parameters(program.model) if tensor.name in weights}
     inputs = abstract_inputs(program.model, shapes)
 
     def forward(learned: Any, fixed: Any, inputs: Any) -> Any:
-        with tracing(Trace(compiler.target)):
+        with tracing(Trace(rehearsal.target)):
             arguments = [(learned | fixed)[tensor.name] for tensor in program.weights]
             return program.outputs(program.evaluate(arguments, inputs))["logits"]
 
@@ -57,18 +57,19 @@ def op_by_op(
         def loss(learned: Any) -> Any:
             return optax.softmax_cross_entropy_with_integer_labels(forward(learned, fixed, inputs), labels).mean()
 
-        with tracing(Trace(compiler.target)):
+        with tracing(Trace(rehearsal.target)):
             value, gradients = jax.value_and_grad(loss)(learned)
         with jax.enable_x64(False):
             changes, state = OPTIMIZER.update(gradients, state, learned)
             return optax.apply_updates(learned, changes), state, value
 
-    if not train:
-        return report_on((forward, (learned, weights, inputs), ()), compiler, card)
-    with jax.enable_x64(True):
-        labels = np.zeros(jax.eval_shape(forward, learned, weights, inputs).shape[:-1], np.int64)
-    state = jax.eval_shape(OPTIMIZER.init, learned)
-    return report_on((step, (learned, state, weights, inputs, labels), (0, 1)), compiler, card)
+    if train:
+        with jax.enable_x64(True):
+            labels = np.zeros(jax.eval_shape(forward, learned, weights, inputs).shape[:-1], np.int64)
+        rehearsal.call(step, learned, jax.eval_shape(OPTIMIZER.init, learned), weights, inputs, labels, donate=(0, 1))
+    else:
+        rehearsal.call(forward, learned, weights, inputs)
+    return rehearsal.report()
 
 
 def main() -> None:

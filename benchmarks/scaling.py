@@ -1,6 +1,7 @@
 """Times each public function and command on a tiny model, on RoBERTa-base, and on graphs of 5,000 and 50,000 nodes."""
 
 import argparse
+import gc
 import importlib.util
 import os
 import re
@@ -127,6 +128,7 @@ def main() -> None:
             for title, job in jobs(path, feed, Path(folder), not arguments.no_xla):
                 if not re.search(arguments.only, title) and title not in ("compile", "Trainer"):
                     continue
+                gc.collect()  # or this row would pay for the garbage of earlier ones
                 started = time.perf_counter()
                 job()
                 print(f"{name:>8} {title:24} {time.perf_counter() - started:8.3f} s", flush=True)

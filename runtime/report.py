@@ -1,6 +1,8 @@
 """What compiling for a GPU has shown."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from .hlo import Schedule, count_cuda_graphs
 
 @dataclass(frozen=True)
 class CompileReport:
-    """One executable's kernels and memory. A real card also tunes its kernels, so its figures differ a little.
+    """A call's kernels and memory. A real card also tunes its kernels, so its figures differ a little.
 
     Attributes:
         kernels: The kernels that XLA generated.
@@ -57,6 +59,24 @@ class CompileReport:
             memory.temp_size_in_bytes,
             card.memory_bytes,
             hlo,
+        )
+
+    @classmethod
+    def in_turn(cls, turns: Sequence[tuple["CompileReport", int]]) -> "CompileReport":
+        """For executables that run one after another, each with the bytes that lie idle on the card meanwhile."""
+        parts = [part for part, _ in turns]
+        arguments = parts[0].argument_bytes + turns[0][1]
+        peak = max(part.peak_bytes + idle for part, idle in turns)
+        counts = ("kernels", "cuda_graphs", "uncaptured_launches", "host_round_trips")
+        totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in counts}
+        return replace(
+            parts[-1],
+            library_calls=dict(sorted(sum((Counter(part.library_calls) for part in parts), Counter[str]()).items())),
+            streams=max(part.streams for part in parts),
+            argument_bytes=arguments,
+            temporary_bytes=peak - arguments - parts[-1].output_bytes,
+            hlo="\n".join(part.hlo for part in parts),
+            **totals,
         )
 
     @property

@@ -1,9 +1,6 @@
 """Compiles for a GPU that need not be there."""
 
 import os
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,22 +10,20 @@ from ..graph import Model
 from ..graph.errors import OptionError, UnsupportedError
 from ..graph.loading import ModelSource, load
 from ..graph.streams import check_plan
-from ..lowering import Target
 from ..lowering.context import NeedsSteps, NeedsValue, Trace, tracing
 from ..lowering.program import Verdicts
 from ..passes import Pipeline
-from .cards import Card, find_card
+from .cards import find_card
 from .compiler import Compiler
 from .defaults import pipeline_for
 from .devices import target_for
+from .rehearsal import KEY, Rehearsal
 from .report import CompileReport
 from .shapes import Shapes, abstract_inputs
-from .training.abstract import abstract_step
+from .training.abstract import rehearse_step
 from .tuning import Tuner
 
 Folder = str | os.PathLike[str] | None
-# A function, its abstract arguments, and the positions of those that it may overwrite.
-Computation = tuple[Callable[..., Any], Sequence[Any], Sequence[int]]
 
 
 def compile_for(
@@ -63,7 +58,7 @@ def compile_for(
     if loss is None and (training or labels is not None):
         raise OptionError(f"{next(iter(training), 'labels')}= is an option of a training step, which needs loss=")
     card = find_card(target)
-    compiler = Compiler(card.device, target_for(card.device, precision), deterministic, dump_dir)
+    rehearsal = Rehearsal(Compiler(card.device, target_for(card.device, precision), deterministic, dump_dir), card)
     source = load(model)
     check_plan(source.graph)
     inputs = abstract_inputs(source, shapes or {})
@@ -71,11 +66,11 @@ def compile_for(
     try:
         if loss is None:
             tuned = pipeline_for(pipeline, precision).run(source, dump_dir)
-            computation = _inference(tuned, compiler.target, inputs, dump_dir)
+            _rehearse_inference(rehearsal, tuned, inputs, dump_dir)
         else:
             options = {**training, "loss": loss, "pipeline": pipeline, "dump_dir": dump_dir}
-            computation = abstract_step(source, compiler.target, inputs, labels, **options)
-        return report_on(computation, compiler, card)
+            rehearse_step(rehearsal, source, inputs, labels, **options)
+        return rehearsal.report()
     except (NeedsSteps, NeedsValue) as need:
         cause = need.node.label if isinstance(need, NeedsValue) else "a loop or branch"
         raise UnsupportedError(
@@ -83,21 +78,15 @@ def compile_for(
         ) from None
 
 
-def report_on(computation: Computation, compiler: Compiler, card: Card) -> CompileReport:
-    function, arguments, donate = computation
-    on_card = jax.sharding.make_single_device_sharding(card.device)
-    placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=on_card), arguments)
-    with tempfile.TemporaryDirectory() as dump:
-        executable = compiler.compile(function, placed, donate, xla_dump_to=dump, xla_dump_hlo_as_text=True)
-        return CompileReport.of(executable, card, Path(dump))
-
-
-def _inference(model: Model, target: Target, inputs: dict[str, Any], dump_dir: Folder) -> Computation:
-    program, feed = Tuner(model, target, dump_dir=dump_dir).select(inputs)
+def _rehearse_inference(rehearsal: Rehearsal, model: Model, inputs: dict[str, Any], dump_dir: Folder) -> None:
+    program, feed = Tuner(model, rehearsal.target, dump_dir=dump_dir).select(inputs)
 
     def run(weights: list[Any], feed: dict[str, Any], key: Any) -> Any:
-        with tracing(Trace(target, key, [])) as trace:
+        with tracing(Trace(rehearsal.target, key, [])) as trace:
             return program.outputs(program.evaluate(weights, feed)), Verdicts.of(trace.checks or ())
 
-    weights = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in program.weights]
-    return run, (weights, feed, np.zeros(2, np.uint32)), ()
+    weights = {tensor.name: jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in program.weights}
+    if program.schedule.is_too_long:
+        rehearsal.in_pieces(program, weights, feed)
+    else:
+        rehearsal.call(run, list(weights.values()), feed, KEY)

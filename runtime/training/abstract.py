@@ -1,7 +1,8 @@
 """The training step with no array on any device, for compiling it ahead of time."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,27 +11,28 @@ import optax
 
 from ...graph.errors import OptionError, UnsupportedError
 from ...graph.loading import ModelSource, load
-from ...lowering import Target
 from ...lowering.context import NeedsSteps, NeedsValue
+from ..rehearsal import KEY, Rehearsal
 from .criteria import GraphCriterion
 from .network import Network
 from .recipe import LossSpec, Recipe
 
 
-def abstract_step(
+def rehearse_step(
+    rehearsal: Rehearsal,
     model: ModelSource,
-    target: Target,
     inputs: Mapping[str, jax.ShapeDtypeStruct],
     labels: jax.ShapeDtypeStruct | None = None,
     *,
     loss: LossSpec = "cross_entropy",
     optimizer: optax.GradientTransformation | None = None,
     **options: Any,
-) -> tuple[Callable[..., Any], tuple[Any, ...], tuple[int, ...]]:
-    """The function that `Trainer.step` compiles, its abstract arguments, and the positions of those that it donates.
+) -> None:
+    """Compiles what `Trainer.step` would.
 
     Without `labels`, they get the type that the loss expects. `options` are those of `Network`.
     """
+    target = rehearsal.target
     recipe = Recipe(Network(load(model), precision=target.precision, **options), loss, None, optimizer, target)
     if (objective := recipe.graph_objective) is None or not isinstance(recipe.criterion, GraphCriterion):
         raise OptionError("compiling ahead of time needs a built-in loss, or one that is an output of the model")
@@ -43,8 +45,16 @@ def abstract_step(
         for term, tensor in zip(recipe.criterion.terms, objective.labels)
     ]
     program, feed = objective.tuner.select(objective.feed(inputs, types, jax.ShapeDtypeStruct((), np.float32)))
-    feed = {name: value for name, value in feed.items() if name != objective.scale}
     frozen = {t.name: jax.ShapeDtypeStruct(t.shape, t.dtype) for t in program.weights if t.name not in recipe.variable}
-    state, key = recipe.abstract_state(), jax.ShapeDtypeStruct((2,), np.uint32)
-    spare = state.parameters if recipe.keeps_gradients else {}
-    return functools.partial(recipe.step, objective, program), (state, spare, frozen, feed, key), (0, 1)
+    state = recipe.abstract_state()
+    if program.schedule.is_too_long:
+        weights = {**frozen, **state.statistics, **state.parameters}
+        measured = objective.measured(rehearsal.in_pieces(program, weights, feed, beside=state))
+        rest = replace(measured, gradients={})
+        rehearsal.call(recipe.apply, state, measured.gradients, rest, donate=(0, 1), beside=(frozen, feed))
+    else:
+        feed = {name: value for name, value in feed.items() if name != objective.scale}
+        spare = state.parameters if recipe.keeps_gradients else {}
+        rehearsal.call(
+            functools.partial(recipe.step, objective, program), state, spare, frozen, feed, KEY, donate=(0, 1)
+        )

@@ -176,7 +176,7 @@ class Engine:
         self.gradients = None
         self.state, self.gradients, report = self._call(
             ("update", signature(measured)),
-            lambda state, gradients, rest: self.recipe.update(state, replace(rest, gradients=gradients)),
+            self.recipe.apply,
             (self.shardings, self.shardings.parameters, self.placement.of()),
             *(self.state, measured.gradients, replace(measured, gradients={})),
             donate=2,

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from .criteria import Arrays, Criterion, GraphCriterion, Probe, Term
 from .network import Network, master_dtype
 from .objective import Objective
 from .python_loss import PythonCriterion
-from .update import State, initial_state, update
+from .update import Measured, State, initial_state, update
 
 LossSpec = Term | Sequence[Term] | Mapping[str, Term] | Callable[..., Any]
 
@@ -127,6 +128,10 @@ class Recipe:
             verdicts = Verdicts.of(trace.checks or ())
         state, gradients, report = self.update(state, result, verdicts.all_hold())
         return state, gradients if self.keeps_gradients else {}, result.loss, report, verdicts
+
+    def apply(self, state: State, gradients: dict[str, Array], rest: Measured) -> tuple[State, dict[str, Array], Array]:
+        """The update alone. The gradients come apart from the `rest`, so that only they are donated."""
+        return self.update(state, replace(rest, gradients=gradients))
 
     def output_types(self, inputs: Arrays) -> Arrays:
         """The shapes and dtypes of the network's outputs. Raises NeedsValue if they depend on data."""

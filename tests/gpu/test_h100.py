@@ -44,6 +44,26 @@ def test_real_architectures_compile_to_steps_with_no_host_round_trip(name, preci
     assert ("bf16[" in report.hlo) == (precision == "bfloat16")
 
 
+@pytest.mark.parametrize("train", [False, True])
+def test_a_long_graph_is_reported_in_the_pieces_that_would_run(train, monkeypatch):
+    model, shapes = SHALLOW["roberta"]()
+    whole = compiled(model, shapes, train)
+    monkeypatch.setattr("suture.lowering.schedule.MAX_WHOLE_SIZE", 20)
+    monkeypatch.setattr("suture.lowering.schedule._PIECE_SIZE", 60 if train else 20)
+    pieces = compiled(model, shapes, train)
+    assert pieces.hlo.count("\nENTRY") > 1 == whole.hlo.count("\nENTRY")
+    assert pieces.argument_bytes == pytest.approx(whole.argument_bytes, rel=1e-3)
+    assert pieces.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.3)
+    assert pieces.launches >= whole.launches
+
+
+def test_a_long_graph_whose_shapes_depend_on_data_is_refused(monkeypatch):
+    monkeypatch.setattr("suture.lowering.schedule.MAX_WHOLE_SIZE", 1)
+    model = parse("g (float[4] x) => (int64[1, n] y) { h = Relu(x) y = NonZero(h) }")
+    with pytest.raises(suture.SutureError, match=r"NonZero.*needs the host or the values"):
+        suture.compile_for(model)
+
+
 @pytest.mark.slow
 @pytest.mark.xfail(raises=AssertionError, reason="the checks of indices and of the gradient norm add launches")
 @pytest.mark.parametrize("name", MODELS)
