@@ -23,6 +23,10 @@ class Cache(Generic[Item]):
         self._slots: OrderedDict[Hashable, _Slot[Item]] = OrderedDict()
         self._lock = threading.Lock()
 
+    def reserve(self, capacity: int) -> None:
+        with self._lock:
+            self._capacity = max(self._capacity, capacity)
+
     def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
         with self._lock:
             if (slot := self._slots.get(key)) is None:

@@ -18,6 +18,9 @@ from .compiler import Compiler, signature
 from .prepared import with_prepared
 from .replay import Replay
 
+# The cache holds the pieces of this many calls, such as a step's and an evaluation's, or each would evict the next's.
+_CALLS_KEPT = 4
+
 
 def execute(
     compiler: Compiler,
@@ -58,11 +61,12 @@ def mark_known(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
 class _Run:
     """One call. Nothing that depends on its data outlives it, except as part of an executable's key."""
 
-    __slots__ = ("_compiler", "_weights", "last_call", "program", "was_cut")
+    __slots__ = ("_compiler", "_stretches", "_weights", "last_call", "program", "was_cut")
 
     def __init__(self, compiler: Compiler, program: Program, weights: Mapping[str, Any]) -> None:
         self._compiler = compiler
         self._weights = weights
+        self._stretches: set[Stretch] = set()
         self.program = program
         self.was_cut = False
         self.last_call: tuple[Any, Stretch, Stop, list[Any]] | None = None
@@ -77,7 +81,8 @@ class _Run:
                 self._on_host(schedule, schedule.nodes[position], values, key)
                 position, needs_steps = position + 1, False
                 continue
-            stretch = schedule.stretch(position)
+            self._stretches.add(stretch := schedule.stretch(position))
+            self._compiler.executables.reserve(_CALLS_KEPT * len(self._stretches))
             arguments = [values[tensor] for tensor in stretch.reads]
             weights = [self._weights[tensor.name] for tensor in stretch.weights]
             executable = self._compiler.executable(

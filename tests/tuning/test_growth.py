@@ -76,3 +76,16 @@ def test_a_long_graph_runs_and_trains_in_pieces(monkeypatch):
     assert_same_outputs(
         trainer.parameters, {name: np.asarray(value) for name, value in whole.parameters.items()}, rtol=1e-4, atol=1e-6
     )
+
+
+def test_more_pieces_than_the_cache_holds_are_compiled_once(monkeypatch):
+    monkeypatch.setattr("suture.runtime.compiler.MAX_EXECUTABLES", 3)
+    monkeypatch.setattr("suture.lowering.schedule.MAX_WHOLE_SIZE", 5)
+    monkeypatch.setattr("suture.lowering.schedule._PIECE_SIZE", 5)
+    model, feed = residual_network(3, 2, 8)
+    trainer, labels, counts = suture.Trainer(model, "mse", optax.sgd(0.1)), normal(2, 8, seed=1), []
+    for _ in range(2):
+        trainer.step(feed, labels)
+        trainer.evaluate(feed, labels)
+        counts.append(trainer.compile_count)
+    assert counts[0] == counts[1] > 3
