@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +14,7 @@ ALIGNMENT = 64
 
 # The kernel maps the neighbours of a page that is touched, up to a huge page.
 _FAULT_REACH = 1 << 21
+_MAP_LIMIT = Path("/proc/sys/vm/max_map_count")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
@@ -51,6 +53,13 @@ def release_free_memory() -> None:
     """Gives freed memory back to the system, where the allocator is glibc's, which would keep it."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def is_short_of_maps() -> bool:
+    """Whether the process holds four fifths of the memory maps that Linux allows it."""
+    if not _MAP_LIMIT.exists():
+        return False
+    return Path("/proc/self/maps").read_bytes().count(b"\n") > 0.8 * int(_MAP_LIMIT.read_text())
 
 
 def map_file(descriptor: int, size: int) -> np.ndarray:

@@ -27,6 +27,11 @@ class Cache(Generic[Item]):
         with self._lock:
             self._capacity = max(self._capacity, capacity)
 
+    def drop_oldest(self) -> bool:
+        """False if only the newest is left."""
+        with self._lock:
+            return len(self._slots) > 1 and bool(self._slots.popitem(last=False))
+
     def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
         with self._lock:
             if (slot := self._slots.get(key)) is None:

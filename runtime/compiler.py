@@ -13,7 +13,7 @@ import jax
 
 from ..graph.collector import collector_paused
 from ..graph.files import replacing, writing
-from ..graph.memory import release_free_memory
+from ..graph.memory import is_short_of_maps, release_free_memory
 from ..lowering import Target, compat
 from . import disk_cache
 from .cache import Cache
@@ -67,8 +67,14 @@ class Compiler:
     def executable(
         self, key: Hashable, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = ()
     ) -> jax.stages.Compiled:
+        def make() -> jax.stages.Compiled:
+            # Each CPU kernel takes three memory maps, and XLA aborts when there are none left.
+            while is_short_of_maps() and self.executables.drop_oldest():
+                pass
+            return self.compile(function, arguments, donate)
+
         try:
-            return self.executables.get(key, lambda: self.compile(function, arguments, donate))
+            return self.executables.get(key, make)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise_if_out_of_memory(error, self.device)
             raise

@@ -89,3 +89,15 @@ def test_more_pieces_than_the_cache_holds_are_compiled_once(monkeypatch):
         trainer.evaluate(feed, labels)
         counts.append(trainer.compile_count)
     assert counts[0] == counts[1] > 3
+
+
+def test_old_executables_go_when_memory_maps_run_short(monkeypatch, tmp_path):
+    session = suture.compile(parse("g (float[n] x) => (int64[1] y) { y = ArgMax(x) }"), pipeline="")
+    for size in (1, 2, 1):
+        session({"x": normal(size)})
+    assert session.compile_count == 2
+    (limit := tmp_path / "max_map_count").write_text("1")
+    monkeypatch.setattr("suture.graph.memory._MAP_LIMIT", limit)
+    for size in (3, 2):
+        assert session.run(None, {"x": normal(size)})[0] == normal(size).argmax()
+    assert session.compile_count == 4
