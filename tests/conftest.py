@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
@@ -16,3 +17,4 @@ settings.load_profile("seeded")
 def pytest_sessionstart():
     # If a test started JAX by itself first, the plugin that compiles for a GPU would not load without a driver.
     start_jax()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
