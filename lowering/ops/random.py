@@ -28,7 +28,9 @@ def _uniform(key: Array, shape: Sequence[int], dtype: Any) -> Array:
 def _normal(key: Array, shape: Sequence[int], dtype: Any) -> Array:
     if dtype != np.float64:
         return jax.random.normal(key, tuple(shape), dtype)
-    return math.sqrt(2) * jax.lax.erf_inv(2 * _uniform(key, shape, dtype) - (1 - 2.0**-52))
+    # By Box and Muller, since a 64-bit `erf_inv` has the same fault from jax 0.12.
+    radius, turn = _uniform(key, (2, *shape), dtype)
+    return jnp.sqrt(-2 * jnp.log1p(-radius)) * jnp.cos(2 * math.pi * turn)
 
 
 @lowers("RandomNormal")
