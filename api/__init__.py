@@ -8,17 +8,17 @@ if TYPE_CHECKING:
     from .extending import gradient, lowers
     from .graph import Model
     from .graph.errors import SutureError
-    from .graph.loading import load
-    from .graph.saving import save, save_together
-    from .runtime.functional import to_jax
+    from .graph.io.loading import load
+    from .graph.io.saving import save, save_together
+    from .runtime.compile.offline import compile_for
+    from .runtime.interop.to_jax import to_jax
     from .runtime.session import Session
     from .runtime.session import Session as compile
-    from .runtime.store import weight_memory
-    from .runtime.targets import compile_for
-    from .runtime.trainer import Trainer
     from .runtime.training.dataset import Dataset
     from .runtime.training.loop import fit
     from .runtime.training.recipe import TrainingWarning
+    from .runtime.training.trainer import Trainer
+    from .runtime.weights.store import weight_memory
 
 __all__ = [
     "Dataset",
@@ -50,21 +50,21 @@ _HOMES = {
     "Dataset": "runtime.training.dataset:Dataset",
     "fit": "runtime.training.loop:fit",
     "debug": "debug:",
-    "compile_for": "runtime.targets:compile_for",
-    "save_together": "graph.saving:save_together",
-    "weight_memory": "runtime.store:weight_memory",
+    "compile_for": "runtime.compile.offline:compile_for",
+    "save_together": "graph.io.saving:save_together",
+    "weight_memory": "runtime.weights.store:weight_memory",
     "gradient": "extending:gradient",
     "lowers": "extending:lowers",
     "backend": "backend:",
     "Model": "graph:Model",
     "Session": "runtime.session:Session",
     "SutureError": "graph.errors:SutureError",
-    "Trainer": "runtime.trainer:Trainer",
+    "Trainer": "runtime.training.trainer:Trainer",
     "compile": "runtime.session:Session",
-    "load": "graph.loading:load",
+    "load": "graph.io.loading:load",
     "passes": "passes:",
-    "save": "graph.saving:save",
-    "to_jax": "runtime.functional:to_jax",
+    "save": "graph.io.saving:save",
+    "to_jax": "runtime.interop.to_jax:to_jax",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .graph import Model, Tensor
-from .graph.loading import ModelSource, load
+from .graph.io.loading import ModelSource, load
 from .passes import Expose, Pipeline
 from .peer import onnxruntime_runner
 from .runtime.session import Session

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from . import lowering
-from .graph import rewrites
 from .graph.errors import OptionError
+from .graph.normalize import rewrites
 from .passes.gradients import registry
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ from typing import Any
 
 from .graph import Model
 from .graph.errors import OptionError, SutureError
-from .graph.saving import save
+from .graph.io.saving import save
 
 
 def onnxruntime_runner(model: Model, *, optimize: bool) -> Callable[[Mapping[str, Any]], dict[str, Any]]:

@@ -44,7 +44,7 @@ def main() -> None:
         if wheels:
             runner.run("wheels", 0.1, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "-t", site, *wheels)
         if runner.run("machine", 0.3, "-c", _DESCRIBE, *(["--rehearse"] if arguments.rehearse else [])):
-            runner.run("tests", 0.35, "-m", "pytest", "-v", "--tb=short", "-m", "gpu", "tests/gpu")
+            runner.run("tests", 0.35, "-m", "pytest", "-v", "--tb=short", "-m", "gpu")
             runner.run("streams", 0.3, "-m", "benchmarks.streams", "--output", output / "streams.jsonl", *quick)
             runner.run("peers", 1, "-m", "benchmarks", *arguments.rows, "--output", output / "peers.jsonl", *quick)
         runner.say(", ".join(f"{stage}: {outcome}" for stage, outcome in runner.outcomes.items()) + "\n")

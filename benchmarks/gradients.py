@@ -14,8 +14,8 @@ import suture
 from suture import passes
 from suture.graph import Builder
 from suture.lowering import Program, Target
-from suture.lowering.context import Trace, tracing
-from suture.runtime.compiler import Compiler
+from suture.lowering.tracing.context import Trace, tracing
+from suture.runtime.compile.compiler import Compiler
 from suture.runtime.devices import choose_device
 
 Feed = Mapping[str, np.ndarray]

@@ -10,16 +10,16 @@ import numpy as np
 import optax
 
 import suture
-from suture.graph.parameters import parameters
+from suture.graph.parameters.selection import parameters
 from suture.lowering import Program
-from suture.lowering.context import Trace, tracing
-from suture.runtime.cards import find_card
-from suture.runtime.compiler import Compiler
+from suture.lowering.tracing.context import Trace, tracing
+from suture.runtime.compile.cards import find_card
+from suture.runtime.compile.compiler import Compiler
+from suture.runtime.compile.rehearsal import Rehearsal
+from suture.runtime.compile.report import CompileReport
+from suture.runtime.compile.shapes import abstract_inputs
 from suture.runtime.defaults import pipeline_for
 from suture.runtime.devices import target_for
-from suture.runtime.rehearsal import Rehearsal
-from suture.runtime.report import CompileReport
-from suture.runtime.shapes import abstract_inputs
 
 from . import graphs
 

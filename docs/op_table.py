@@ -6,12 +6,12 @@ from pathlib import Path
 import onnx
 
 from suture.graph import Node
-from suture.graph.functions import has_standard_body
 from suture.graph.ir import kind_of
-from suture.graph.opsets import has_upgrade
-from suture.graph.rewrites import REWRITES
-from suture.lowering.host import HOST_OPS
+from suture.graph.normalize.functions import has_standard_body
+from suture.graph.normalize.opsets import has_upgrade
+from suture.graph.normalize.rewrites import REWRITES
 from suture.lowering.registry import RULES
+from suture.lowering.tracing.host import HOST_OPS
 from suture.passes.gradients import support
 
 PAGE = Path(__file__).with_name("ops.md")

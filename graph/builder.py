@@ -12,9 +12,9 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import dtypes
+from .io.writer import Writer
 from .ir import SUTURE_DOMAIN, Constant, Graph, Model, Node, Tensor, Variable, is_fixed
 from .schemas import Signature, signature
-from .writer import Writer
 
 Operand = Tensor | ArrayLike | None
 

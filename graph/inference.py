@@ -2,12 +2,13 @@
 
 import onnx
 
-from . import dtypes, protos
+from . import dtypes
 from .errors import ModelError
+from .io import protos
+from .io.writer import Writer, describe
 from .ir import Constant, Graph, Model, Shape
-from .layout import SIZED_BY_FLOATS
-from .weights import Weight
-from .writer import Writer, describe
+from .weights.handles import Weight
+from .weights.layout import SIZED_BY_FLOATS
 
 # Longer than any operand that gives a shape, so inference never asks for the values that are held back.
 _MAX_SHOWN_SIZE = 256

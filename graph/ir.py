@@ -16,10 +16,10 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from .collector import collector_paused
-from .layout import Layout
+from .gc_pause import collector_paused
 from .links import Inputs, Outputs
-from .weights import ArrayWeight, SparseWeight, Weight
+from .weights.handles import ArrayWeight, SparseWeight, Weight
+from .weights.layout import Layout
 
 Shape = tuple[int | str | None, ...]
 
@@ -292,7 +292,7 @@ class Model:
 
     def to_proto(self) -> onnx.ModelProto:
         """The model with every weight read into it."""
-        from .writer import Writer
+        from .io.writer import Writer
 
         return Writer().model(self)
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .functions import instantiate
 from .ir import Constant, Graph, Model, Node, Tensor, Variable
-from .layout import Layout, Place, Plan
-from .weights import Weight
+from .normalize.functions import instantiate
+from .weights.handles import Weight
+from .weights.layout import Layout, Place, Plan
 
 _MAX_SHOWN_SIZE = 8
 _PLAIN_NAME = re.compile(r"[\w./:@#$+-]+")

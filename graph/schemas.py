@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
+from .io.reader import Reader
 from .ir import Constant, Node, Tensor
-from .reader import Reader
 
 # The version that every model is brought up to. From here on each op has one form; later opsets only add to it.
 MIN_OPSET = 21

@@ -1,8 +1,8 @@
 """A graph as a pure JAX function. No devices and no state."""
 
-from . import ops
-from .context import Target
-from .program import Program
+from . import kernels, ops
 from .registry import lowers
+from .tracing.context import Target
+from .tracing.program import Program
 
-__all__ = ["Program", "Target", "lowers", "ops"]
+__all__ = ["Program", "Target", "kernels", "lowers", "ops"]

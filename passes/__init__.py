@@ -1,24 +1,24 @@
 """Graph-to-graph passes, and the pipeline that orders, checks and dumps them. Nothing here imports JAX."""
 
-from .assign_streams import AssignStreams
-from .base import Pass
-from .channels_last import ChannelsLast
+from .cpu.channels_last import ChannelsLast
+from .cpu.widen_vector_products import WidenVectorProducts
 from .expose import Expose
-from .fuse_attention import FuseAttention
+from .gpu.fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
-from .lora import LoRA, MergeLoRA
-from .loss import Loss
 from .mixed_precision import MixedPrecision
-from .modes import InferenceMode, TrainingMode
-from .pipeline import Pipeline
-from .recompute import Recompute
+from .pipeline.base import Pass
+from .pipeline.runner import Pipeline
 from .rows import EliminateDeadRows
 from .share_initializers import ShareInitializers
 from .simplify import Simplify
-from .tie import Tie
-from .untie import Untie
-from .widen_vector_products import WidenVectorProducts
+from .streams.assign import AssignStreams
+from .training.lora import LoRA, MergeLoRA
+from .training.loss import Loss
+from .training.modes import InferenceMode, TrainingMode
+from .training.recompute import Recompute
+from .training.tie import Tie
+from .training.untie import Untie
 
 __all__ = [
     "AssignStreams",

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..graph import Model, infer_types
 from ..graph.errors import OptionError, suggestion
-from ..graph.parameters import as_patterns, named_by
-from .base import Pass
+from ..graph.parameters.selection import as_patterns, named_by
+from .pipeline.base import Pass
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Builder, Model, Node, Tensor, dtypes
-from ..graph.parameters import shape_constants
+from ..graph.parameters.selection import shape_constants
 
 MAX_FOLDED_SIZE = 1024
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..graph import Builder, Model, Tensor, Variable, dtypes, prune
-from ..graph.aliases import unshare
 from ..graph.errors import GradientError, abridged, suggestion
-from ..graph.parameters import as_patterns, named_by, select
-from .base import Pass
+from ..graph.parameters.selection import as_patterns, named_by, select
+from ..graph.weights.aliases import unshare
 from .gradients.activity import active_path, dependencies, open_bodies, prepare
 from .gradients.backward import ORIGIN, Backward
 from .gradients.onnx_node import expand_gradient_nodes
 from .gradients.values import zeros_like
+from .pipeline.base import Pass
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ..graph import Model
-from ..graph.layout import Layout
-from .base import Pass
+from ..graph.weights.layout import Layout
+from .pipeline.base import Pass
 
 
 @dataclass

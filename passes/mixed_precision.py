@@ -8,7 +8,7 @@ import onnx
 from ..graph import Builder, Constant, Graph, Model, Node, Tensor, dtypes, infer_types, normalize, prune, rewrite
 from ..graph.edit import constant_of
 from ..graph.errors import OptionError
-from .base import Pass
+from .pipeline.base import Pass
 
 HALF_TYPES = {"bfloat16": onnx.TensorProto.BFLOAT16, "float16": onnx.TensorProto.FLOAT16}
 

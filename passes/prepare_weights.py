@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..graph import Builder, Constant, Model, Node, Tensor, prune, rewrite
-from ..graph.templates import Absent
-from .base import Pass
+from ..graph.weights.templates import Absent
+from .pipeline.base import Pass
 
 # Prepared weights are held beside the file's own. Past this much for one graph, the rest is rearranged in each call.
 MAX_PREPARED_BYTES = 1 << 29

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from ..graph import Constant, Model, Node, Tensor, dtypes, normalize
-from ..graph.aliases import alias, is_alias, replace_everywhere, unshare
-from ..graph.equality import DistinctWeights
-from ..graph.parameters import shape_constants
-from ..graph.weights import SparseWeight, TransposedWeight, Weight
-from .base import Pass
+from ..graph.parameters.selection import shape_constants
+from ..graph.weights.aliases import alias, is_alias, replace_everywhere, unshare
+from ..graph.weights.equality import DistinctWeights
+from ..graph.weights.handles import SparseWeight, TransposedWeight, Weight
+from .pipeline.base import Pass
 
 
 @dataclass

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..graph import Builder, Constant, Model, Node, Tensor, infer_types, normalize, prune, rewrite
-from ..graph.aliases import is_alias
 from ..graph.schemas import is_random, signature
-from .base import Pass
+from ..graph.weights.aliases import is_alias
 from .folding import ShapeFolder
 from .gradients.onnx_node import expand_gradient_nodes
+from .pipeline.base import Pass
 
 _MAX_COMPARED_BYTES = 4096
 

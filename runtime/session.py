@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from ..graph.errors import InputError, suggestion
-from ..graph.loading import ModelSource, load
-from ..graph.streams import check_plan
+from ..graph.io.loading import ModelSource, load
+from ..graph.stream_plan import check_plan
 from ..passes import Pipeline
-from .binding import Binding
-from .compiler import Compiler
+from .compile.compiler import Compiler
 from .defaults import pipeline_for
-from .descriptions import ValueDescription
 from .devices import Device, raise_if_out_of_memory, target_for
+from .interop.callers_stream import Ordering
+from .interop.descriptions import ValueDescription
 from .sharding import Placement, ShardRules
-from .streams import Ordering
-from .supplied import Supplied
+from .weights.binding import Binding
+from .weights.overrides import Supplied
 
 
 class Session:

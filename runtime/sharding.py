@@ -12,10 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ..graph import Constant
 from ..graph.errors import OptionError, suggestion
-from ..graph.parameters import Patterns, aliases, as_patterns, matching
-from ..graph.weights import ArrayWeight, FileWeight, Weight
+from ..graph.parameters.selection import Patterns, aliases, as_patterns, matching
+from ..graph.weights.handles import ArrayWeight, FileWeight, Weight
 from .devices import Device, choose_device, put
-from .store import DeviceWeights
+from .weights.store import DeviceWeights
 
 # Patterns for the weights to split along their longest axis, or a layout for each pattern.
 ShardRules = Patterns | Mapping[str, PartitionSpec]

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from ..graph.errors import InputError
-from ..graph.files import replacing
+from ..graph.weights.files import replacing
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -30,7 +30,7 @@ def bench(
     Example:
       suture bench model.onnx --shape batch=8 --shape sequence=128
     """
-    from ..graph.loading import load
+    from ..graph.io.loading import load
     from ..peer import onnxruntime_runner
     from ..runtime.session import Session
     from .arrays import read_arrays
@@ -72,7 +72,7 @@ def _sample_inputs(model: Any, shapes: dict[str, list[int]]) -> dict[str, Any]:
     import numpy as np
 
     from ..graph.dtypes import is_float
-    from ..runtime.shapes import abstract_inputs
+    from ..runtime.compile.shapes import abstract_inputs
 
     rng = np.random.default_rng(0)
     return {

@@ -29,7 +29,7 @@ def compile(
     Example:
       suture compile model.onnx --target h100 --shape input_ids=8x128 --train
     """
-    from ..runtime.targets import compile_for
+    from ..runtime.compile.offline import compile_for
 
     training: dict[str, Any] = {"trainable": trainable} if trainable else {}
     report = compile_for(

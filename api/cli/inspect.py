@@ -28,11 +28,11 @@ def inspect(model: ModelPath, as_json: Json = False) -> None:
 def _report(path: str) -> Report:
     from ..graph import Node, Tensor, normalize, prune
     from ..graph.errors import UnsupportedError
+    from ..graph.io.loading import load
     from ..graph.listing import type_text
-    from ..graph.loading import load
-    from ..graph.parameters import parameters
-    from ..graph.paths import weight_path
-    from ..lowering.analysis import host_nodes, unsupported_nodes
+    from ..graph.parameters.module_paths import weight_path
+    from ..graph.parameters.selection import parameters
+    from ..lowering.tracing.analysis import host_nodes, unsupported_nodes
 
     def described(tensor: Tensor) -> Report:
         dtype = None if tensor.dtype is None else str(tensor.dtype)

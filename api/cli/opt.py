@@ -22,9 +22,9 @@ def opt(
       suture opt model.onnx --passes 'simplify,gradient{of=logits}' -o gradient.onnx
     """
     from ..graph import listing
-    from ..graph.saving import save
+    from ..graph.io.saving import save
     from ..passes import Pipeline
-    from ..passes.dumps.folder import SUMMARY
+    from ..passes.pipeline.dumps.folder import SUMMARY
 
     with working("Running the passes"):
         result = Pipeline(passes or "").run(model, dump_dir)

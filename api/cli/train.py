@@ -97,14 +97,14 @@ def train(
     import jax
 
     from ..graph.errors import OptionError
-    from ..graph.loading import load
+    from ..graph.io.loading import load
     from ..passes import LoRA, Loss
-    from ..passes.loss import LOSSES
+    from ..passes.training.loss import LOSSES
     from ..runtime.devices import start_jax
-    from ..runtime.trainer import Trainer
     from ..runtime.training import metrics as measures
     from ..runtime.training.loop import count_steps, fit
     from ..runtime.training.optimizers import named_optimizer
+    from ..runtime.training.trainer import Trainer
 
     if not (output or save_parameters or checkpoint or metrics):
         raise OptionError("the result would be lost; give --output, --save-parameters, --checkpoint or --metrics")

@@ -6,9 +6,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from ..context import Array, current
-from ..fusion import unfused
+from ..kernels.cpu.fusion_barriers import unfused
 from ..registry import lowers
+from ..tracing.context import Array, current
 from .numerics import first_extreme, rounds_once
 
 # Over a vocabulary the careful sum would put two more copies of the logits in memory.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import dtypes
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .indexing import gather
 from .numerics import widened
 

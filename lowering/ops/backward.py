@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from ...graph import Node, Variable
-from ..context import Array, current, tracing
-from ..interpreter import Interpreter
 from ..registry import lowers
+from ..tracing.context import Array, current, tracing
+from ..tracing.interpreter import Interpreter
 
 
 @lowers("suture.SumToShape", known=["shape"])

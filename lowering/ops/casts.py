@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import dtypes
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .numerics import as_float, chosen
 
 # The significand, in [0.5, 1), above which each mode of rounding to a power of two goes up.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...graph import Constant, dtypes
-from ..context import Array, check_host_size
 from ..registry import lowers
+from ..tracing.context import Array, check_host_size
 from .numerics import along, is_integer, widened
 
 

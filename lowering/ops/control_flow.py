@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, is_traced, known
-from ..interpreter import Body
-from ..program import Verdicts
 from ..registry import lowers
-from ..rolling import check_same_types, inline, module_for, rolled, stack, traced_once
+from ..tracing.context import Array, is_traced, known
+from ..tracing.interpreter import Body
+from ..tracing.program import Verdicts
+from ..tracing.rolling import check_same_types, inline, module_for, rolled, stack, traced_once
 
 
 @lowers("If", hints=["condition"])

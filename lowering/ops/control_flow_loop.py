@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
-from ..context import Array, is_known, is_traced, known
-from ..interpreter import Body
-from ..program import Known, Verdicts, unwrap
 from ..registry import lowers
-from ..rolling import Irregular, can_step, check_same_types, is_differentiated, module_for, rolled, stack, traced_once
+from ..tracing.context import Array, is_known, is_traced, known
+from ..tracing.interpreter import Body
+from ..tracing.program import Known, Verdicts, unwrap
+from ..tracing.rolling import (
+    Irregular,
+    can_step,
+    check_same_types,
+    is_differentiated,
+    module_for,
+    rolled,
+    stack,
+    traced_once,
+)
 
 # JAX cannot differentiate a while loop. Up to this bound a scan that skips the last iterations takes its place.
 _MAX_SKIPPING_SCAN = 1024

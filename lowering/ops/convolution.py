@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, current
 from ..registry import lowers
+from ..tracing.context import Array, current
 from .numerics import per_channel, widened
 from .windows import Window, halves
 

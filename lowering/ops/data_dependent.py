@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, is_known, known, measured
 from ..registry import RULES, lowers
+from ..tracing.context import Array, is_known, known, measured
 
 
 def _true_positions(mask: Array) -> Array:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..context import Array, is_known, require
 from ..registry import lowers
+from ..tracing.context import Array, is_known, require
 from .numerics import as_float, chosen, is_integer, rounds_once, widened
 
 _UNARY = {

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, require
 from ..registry import lowers
+from ..tracing.context import Array, require
 from .indexing import require_within
 from .numerics import chosen, first_extreme, root
 

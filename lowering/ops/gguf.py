@@ -9,8 +9,8 @@ import numpy as np
 
 from ...graph import dtypes
 from ...graph.errors import UnsupportedError, abridged
-from ..context import Array, current
 from ..registry import lowers
+from ..tracing.context import Array, current
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 

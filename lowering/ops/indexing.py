@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, current, is_known, require
 from ..registry import lowers
+from ..tracing.context import Array, current, is_known, require
 from .numerics import along
 
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from ..context import Array, current
 from ..registry import lowers
+from ..tracing.context import Array, current
 from .numerics import rounds_once
 
 _FEW_ROWS = 32

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .activations import below_peak, log_total
 from .indexing import require_within
 from .numerics import chosen, widened

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .features import find
 from .numerics import chosen
 

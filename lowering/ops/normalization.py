@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from ...graph import dtypes
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .numerics import per_channel, root, rounds_once, widened
 from .pooling import window_sums
 from .windows import Window

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, is_known
+from ..tracing.context import Array, is_known
 
 
 def is_integer(x: Array) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .numerics import chosen
 
 _DOMAIN = "ai.onnx.preview.training"

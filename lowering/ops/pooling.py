@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import Node
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .indexing import require_within
 from .numerics import along, lowest, per_channel, root, rounds_once
 from .windows import Window

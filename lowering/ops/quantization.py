@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from ...graph import dtypes
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .casts import convert
 from .convolution import conv, per_channel
 

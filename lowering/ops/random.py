@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import dtypes
-from ..context import Array, is_known, random_key
 from ..registry import lowers
+from ..tracing.context import Array, is_known, random_key
 
 
 def _drawn_type(dtype: np.dtype) -> type:

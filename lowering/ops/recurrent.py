@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..context import Array, require
 from ..registry import lowers
+from ..tracing.context import Array, require
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]

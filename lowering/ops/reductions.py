@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .elementwise import quotient
 from .numerics import along, as_float, first_extreme, highest, is_integer, lowest, root, rounds_once, widened
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .numerics import along, as_float, chosen, is_integer
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, known
 from ..registry import lowers
+from ..tracing.context import Array, known
 from .indexing import require_within
 from .numerics import along, chosen, per_channel, rounds_once
 from .resize import cubic_weight

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .indexing import along_axis, coordinates, require_within
 from .numerics import chosen, is_integer, widened
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array, NeedsSteps, is_traced, known, require
-from ..interpreter import Body
 from ..registry import lowers
-from ..rolling import can_step, inline
+from ..tracing.context import Array, NeedsSteps, is_traced, known, require
+from ..tracing.interpreter import Body
+from ..tracing.rolling import can_step, inline
 
 # Past this length a body that is compiled once for each shape beats a copy of it for each element.
 _MAX_UNROLLED = 16

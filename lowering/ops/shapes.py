@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...graph import Node
-from ..context import Array, check_host_size
 from ..registry import lowers
+from ..tracing.context import Array, check_host_size
 from .numerics import chosen
 
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import dtypes
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .numerics import rounds_once
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..context import Array
 from ..registry import lowers
+from ..tracing.context import Array
 from .features import POST_TRANSFORMS, classify, find, post_transformed
 from .numerics import chosen
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from ..context import Array
+from ..tracing.context import Array
 from .numerics import along, chosen
 
 _PADS_TO_SAME_SIZE = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}

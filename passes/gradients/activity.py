@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...graph import Builder, Model, Node, Tensor, dtypes, infer_types, normalize, rewrite
 from ...graph.errors import GradientError, abridged
-from ...graph.functions import has_standard_body, inline_functions, splice, standard_body
+from ...graph.normalize.functions import has_standard_body, inline_functions, splice, standard_body
 from .registry import RULES
 
 # Nodes, last first, each with the positions in its `dependencies` that need a gradient.

@@ -2,7 +2,7 @@
 
 from ...graph import Builder, Graph, Model, Node, Tensor, infer_types, rewrite
 from ...graph.errors import GradientError, suggestion
-from ...graph.functions import splice
+from ...graph.normalize.functions import splice
 from ...graph.order import sort
 from .activity import active_path, open_bodies, prepare
 from .backward import Backward

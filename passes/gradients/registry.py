@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 import onnx
 
 from ...graph import Node, Tensor
-from ...graph.functions import has_standard_body
+from ...graph.normalize.functions import has_standard_body
 
 # Builds the gradient of one operand. It is called only if that gradient is needed.
 Term = Callable[[], Tensor]

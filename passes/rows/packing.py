@@ -6,9 +6,9 @@ import numpy as np
 
 from ...graph import Builder, Model, Node, Tensor, Variable, prune, rewrite
 from ...graph.traits import REDUCTIONS, RESHAPES, is_projection, sizes
-from ..base import Pass
 from ..gradients.registry import Terms, gradient
-from ..syntax import format_pass
+from ..pipeline.base import Pass
+from ..pipeline.syntax import format_pass
 from .cropping import crop
 from .planning import Plan, input_names
 from .rowwise import LOSSES, row_count, row_operands, rows_of

@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 from ...graph.errors import OptionError, UnsupportedError
-from ...graph.loading import ModelSource, load
-from ...lowering.context import NeedsSteps, NeedsValue
-from ..rehearsal import KEY, Rehearsal
+from ...graph.io.loading import ModelSource, load
+from ...lowering.tracing.context import NeedsSteps, NeedsValue
+from ..compile.rehearsal import KEY, Rehearsal
 from .criteria import GraphCriterion
 from .network import Network
 from .recipe import LossSpec, Recipe

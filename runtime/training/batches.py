@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph import Tensor
 from ...graph.errors import InputError
-from ..inputs import check_inputs
+from ..dispatch.inputs import check_inputs
 from .criteria import Arrays
 
 

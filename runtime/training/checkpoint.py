@@ -13,8 +13,8 @@ import safetensors
 
 from ...graph import Model
 from ...graph.errors import SutureError, abridged
-from ...graph.files import writing
-from ...graph.safetensors import read_safetensors
+from ...graph.io.safetensors import read_safetensors
+from ...graph.weights.files import writing
 from ..sharding import Placement, fetch
 from .storage import write_safetensors
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...graph import Builder, Constant, Model, Tensor, dtypes
 from ...graph.errors import InputError, OptionError, suggestion
-from ...passes.loss import LOSSES, Loss
-from ..inputs import as_array
+from ...passes.training.loss import LOSSES, Loss
+from ..dispatch.inputs import as_array
 
 Term = str | Loss
 Arrays = Mapping[str, Any]

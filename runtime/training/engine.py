@@ -14,14 +14,14 @@ import numpy as np
 
 from ...graph.errors import InputError
 from ...lowering import Program
-from ...lowering.context import Array, NeedsSteps, NeedsValue
-from ...lowering.program import Verdicts
-from ..compiler import Compiler, signature
-from ..execution import execute, mark_known
-from ..prepared import with_prepared
+from ...lowering.tracing.context import Array, NeedsSteps, NeedsValue
+from ...lowering.tracing.program import Verdicts
+from ..compile.compiler import Compiler, signature
+from ..dispatch.execution import execute, mark_known
+from ..dispatch.tuning import Tuner
 from ..sharding import Placement
-from ..store import READING_THREADS
-from ..tuning import Tuner
+from ..weights.prepared import with_prepared
+from ..weights.store import READING_THREADS
 from .criteria import Arrays
 from .network import master_values
 from .objective import Objective

@@ -13,11 +13,11 @@ from rich import progress as bars
 from rich.console import Console
 
 from ...graph.errors import OptionError
-from ..trainer import Trainer
 from .checkpoint import CheckpointError, checkpoint_file, read_header
 from .dataset import Dataset
 from .interrupts import uninterrupted
 from .metrics import MetricsFile
+from .trainer import Trainer
 
 
 def count_steps(examples: int, batch_size: int, epochs: int = 1, drop_last: bool = False) -> int:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...graph.errors import StorageError
-from ...graph.files import replacing, writing
-from ...passes.loss import Loss
+from ...graph.weights.files import replacing, writing
+from ...passes.training.loss import Loss
 from .dataset import Dataset
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from .trainer import Trainer
 
 
 def mean_loss(trainer: "Trainer", data: Dataset, batch_size: int) -> float:

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from ...graph import Builder, Constant, Model, dtypes, infer_types, prune
-from ...graph.aliases import unshare
 from ...graph.edit import substitute
 from ...graph.errors import OptionError
-from ...graph.parameters import Patterns, as_patterns, select
-from ...graph.paths import uses
-from ...graph.weights import ArrayWeight
+from ...graph.parameters.module_paths import uses
+from ...graph.parameters.selection import Patterns, as_patterns, select
+from ...graph.weights.aliases import unshare
+from ...graph.weights.handles import ArrayWeight
 from ...passes import Gradient, Pipeline
-from ...passes.lora import LoRA, MergeLoRA, adapters
-from ...passes.modes import InferenceMode, TrainingMode, statistics, updated_statistics
-from ...passes.recompute import Recompute
-from ...passes.untie import Untie
+from ...passes.training.lora import LoRA, MergeLoRA, adapters
+from ...passes.training.modes import InferenceMode, TrainingMode, statistics, updated_statistics
+from ...passes.training.recompute import Recompute
+from ...passes.training.untie import Untie
 from ..defaults import pipeline_for, split_before
-from ..supplied import Supplied, with_initializers
+from ..weights.overrides import Supplied, with_initializers
 
 
 class Network:

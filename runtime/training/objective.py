@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from ...graph import Builder, Model, Tensor, Variable, prune
-from ...graph.collector import collector_paused
 from ...graph.errors import OptionError
+from ...graph.gc_pause import collector_paused
 from ...lowering import Program, Target
 from ...passes import Gradient, Pipeline
-from ...passes.modes import updated_statistics
-from ..tuning import Tuner
+from ...passes.training.modes import updated_statistics
+from ..dispatch.tuning import Tuner
 from .criteria import Arrays, Criterion, Probe
 from .update import Measured
 

@@ -16,9 +16,9 @@ from ...graph import Builder, Constant, Model, Tensor, Variable, dtypes
 from ...graph.errors import InputError, OptionError, SutureError
 from ...graph.ir import SUTURE_DOMAIN
 from ...lowering import Target, lowers
-from ...lowering.context import Array, Trace, known, random_key, tracing
+from ...lowering.tracing.context import Array, Trace, known, random_key, tracing
 from ...passes.gradients.registry import generic_gradient
-from ..inputs import as_array
+from ..dispatch.inputs import as_array
 from .criteria import Arrays, Probe, batch_size
 
 KIND = f"{SUTURE_DOMAIN}.PythonLoss"

@@ -12,10 +12,10 @@ import optax
 from ...graph import Constant
 from ...graph.errors import OptionError, abridged
 from ...lowering import Program, Target
-from ...lowering.context import Array, Trace, tracing
-from ...lowering.program import Verdicts
-from ..execution import mark_known
-from ..tuning import Tuner
+from ...lowering.tracing.context import Array, Trace, tracing
+from ...lowering.tracing.program import Verdicts
+from ..dispatch.execution import mark_known
+from ..dispatch.tuning import Tuner
 from .criteria import Arrays, Criterion, GraphCriterion, Probe, Term
 from .network import Network, master_dtype
 from .objective import Objective

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...graph import Model
 from ...graph.errors import UnsupportedError
-from ...graph.saving import save
+from ...graph.io.saving import save
 from ..sharding import fetch
 from . import checkpoint
 from .engine import Engine

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ...lowering.context import Array, Target
+from ...lowering.tracing.context import Array, Target
 
 _INITIAL_SCALE = 2.0**15
 _MAX_SCALE = 2.0**24

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ....graph import Builder, Graph, Node, Tensor, Variable
-from ....graph.functions import splice
+from ....graph.normalize.functions import splice
 from ....graph.schemas import draws
 from ..activity import dependencies, may_vary
 from ..backward import Backward

@@ -1,0 +1,117 @@
+"""GroupQueryAttention, whose cache holds a different number of tokens for each row of a batch."""
+
+import numpy as np
+
+from ...builder import Builder
+from ...ir import Tensor
+from .attention import lowest, scaled_scores
+from .common import join, merge_heads, plus, positions, size_of, split_heads
+from .normalization import rms_normalization
+from .registry import Results, refuse, rewrites
+from .rotary import rotate
+
+
+@rewrites("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    b: Builder,
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> Results:
+    refuse("a quantized cache", key_scale or value_scale or {k_quant_type, v_quant_type} != {"NONE"})
+    refuse("sliding_window_cache", sliding_window_cache)
+    refuse("do_rotary and no tables of angles", do_rotary and not (cos and sin))
+    if key is None or value is None:
+        heads = [num_heads, kv_num_heads, kv_num_heads]
+        q, k, v = b.node("Split", [split_heads(b, query, sum(heads)), heads], 3, axis=1)
+    else:
+        q, k, v = split_heads(b, query, num_heads), *(split_heads(b, x, kv_num_heads) for x in (key, value))
+    if query_norm and key_norm:
+        q, k = (rms_normalization(b, *pair, epsilon=qk_norm_epsilon)[0] for pair in ((q, query_norm), (k, key_norm)))
+
+    count, total = size_of(b, query, 1), b.Reshape(b.cast(total_length, np.int64), [1])
+    ends = b.Add(b.Reshape(b.cast(last_positions, np.int64), [-1, 1]), 1)
+    # A first prompt starts at zero, and its shorter rows are padded on the right.
+    is_prompt = b.Equal(count, total)
+    starts = b.Where(is_prompt, 0, b.Sub(ends, count))
+    places = b.Add(starts, positions(b, count))
+    if position_ids:  # a first prompt counts on from the very first of them
+        position_ids = b.Where(is_prompt, b.Add(places, b.Gather(b.Reshape(position_ids, [-1]), 0)), position_ids)
+    if do_rotary and cos and sin:
+        q, k = (rotate(b, x, position_ids or places, cos, sin, rotary_interleaved) for x in (q, k))
+    capacity = total if past_key is None else b.Max(total, size_of(b, past_key, 2))
+    keys, queries = positions(b, capacity), b.Unsqueeze(places, [1, 3])
+    is_past = b.Unsqueeze(b.Less(keys, starts), [1, 3])
+    k, v = (_appended(b, past, new, capacity, is_past, queries) for past, new in ((past_key, k), (past_value, v)))
+
+    products = _grouped_product(b, q, b.Transpose(k, perm=[0, 1, 3, 2]), num_heads, kv_num_heads)
+    scores = scaled_scores(b, products, q, scale)
+    scores = b.Mul(b.Tanh(b.Div(scores, softcap)), softcap) if softcap else scores
+    scores = plus(b, scores, attention_bias and _lengthened(b, attention_bias, 3, capacity))
+    visible = b.Less(keys, b.Unsqueeze(ends, [1, 2]))
+    visible = b.And(visible, b.LessOrEqual(keys, queries)) if causal else visible
+    if local_window_size >= 0:
+        refuse("a local window that is not causal", not causal)
+        visible = b.And(visible, b.Greater(keys, b.Sub(queries, local_window_size)))
+    scores = b.Where(visible, scores, lowest(scores))
+    sink = b.Reshape(head_sink, [-1, 1, 1]) if head_sink else b.like(0, scores) if smooth_softmax == 1 else None
+    weights = b.Softmax(scores, axis=-1) if sink is None else _softmax_with_sink(b, scores, sink)
+    return merge_heads(b, _grouped_product(b, weights, v, num_heads, kv_num_heads)), k, v
+
+
+def _appended(
+    b: Builder, past: Tensor | None, new: Tensor, capacity: Tensor, is_past: Tensor, places: Tensor
+) -> Tensor:
+    """The cache with `new` written at `places`, and zeros after them."""
+    past = past or b.Slice(new, [0], [0], [2])
+    kept = b.Where(is_past, _lengthened(b, past, 2, capacity), 0)
+    return b.ScatterElements(kept, b.Expand(places, b.Shape(new)), new, axis=2)
+
+
+def _lengthened(b: Builder, x: Tensor, axis: int, size: Tensor) -> Tensor:
+    return b.Pad(x, join(b, [0], b.Sub(size, size_of(b, x, axis))), None, [axis])
+
+
+def _grouped_product(b: Builder, left: Tensor, right: Tensor, heads: int, groups: int) -> Tensor:
+    """Multiplies each head of `left` by its group's head of `right`, without repeating those."""
+    if heads == groups:
+        return b.MatMul(left, right)
+    grouped = b.Reshape(left, join(b, [0, groups, heads // groups], b.Shape(left, start=2)))
+    product = b.MatMul(grouped, b.Unsqueeze(right, [2]))
+    return b.Reshape(product, join(b, [0, heads], b.Shape(product, start=3)))
+
+
+def _softmax_with_sink(b: Builder, scores: Tensor, sink: Tensor) -> Tensor:
+    """A softmax with one more score, `sink`, whose share is dropped."""
+    peak = b.Max(b.ReduceMax(scores, [-1]), sink)
+    shares = b.Exp(b.Sub(scores, peak))
+    return b.Div(shares, b.Add(b.ReduceSum(shares, [-1]), b.Exp(b.Sub(sink, peak))))

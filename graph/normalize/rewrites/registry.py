@@ -1,0 +1,67 @@
+"""The table of rewrites."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ...builder import Builder
+from ...errors import UnsupportedError
+from ...ir import Node, Tensor
+
+Results = Tensor | Sequence[Tensor | None]
+Function = TypeVar("Function", bound=Callable[..., Results])
+
+REWRITES: dict[str, Callable[..., Results]] = {}
+KEPT: set[str] = set()
+
+
+class UnknownType(Exception):
+    """The rewrite depends on a rank or dtype that inference has not proved. The node waits until it is traced."""
+
+
+class UnsupportedForm(Exception):
+    """The rewrite does not cover this use of the op, which the message names."""
+
+
+def rewrites(*kinds: str) -> Callable[[Function], Function]:
+    """Registers a function as the definition of ops in standard ones.
+
+    It takes a Builder, the inputs by position (None if omitted) and the attributes as keywords, and returns the
+    outputs. A node that uses an input, attribute or output that the function lacks is refused.
+    """
+
+    def register(function: Function) -> Function:
+        REWRITES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def keep(*kinds: str) -> None:
+    """Leaves these ops in the graph, for a rule of the user's own. The rewrite still serves as their function body."""
+    KEPT.update(kinds)
+
+
+def expand(b: Builder, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Builds the rewrite of `node` on `inputs`, and returns what replaces each of its outputs."""
+    function, operands = REWRITES[node.kind], list(inputs)
+    while operands and operands[-1] is None:
+        operands.pop()
+    try:
+        try:
+            arguments = inspect.signature(function).bind(b, *operands, **node.attrs)
+        except TypeError as error:
+            raise UnsupportedForm(f"{len(operands)} inputs and the attributes {sorted(node.attrs)} ({error})") from None
+        built = function(*arguments.args, **arguments.kwargs)
+        results = [built] if isinstance(built, Tensor) else list(built)
+        results += [None] * (len(node.outputs) - len(results))
+        for position, (output, result) in enumerate(zip(node.outputs, results)):
+            refuse(f"output {position} ({output.name!r})", result is None and output.name)
+    except UnsupportedForm as form:
+        raise UnsupportedError(f"{node.label} is not supported with {form}") from None
+    return results[: len(node.outputs)]
+
+
+def refuse(form: str, is_used: object) -> None:
+    if is_used:
+        raise UnsupportedForm(form)

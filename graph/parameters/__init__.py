@@ -1,0 +1,1 @@
+"""Which tensors are learned, and how users name them."""

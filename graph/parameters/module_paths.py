@@ -1,0 +1,58 @@
+"""Where in the original network a node or weight came from. Exporters rename weights, but leave this on the nodes."""
+
+import re
+
+from ..ir import Node, Tensor
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+# Ops that hand their first operand on, rearranged or in another type.
+_MOVES = {"Cast", "CastLike", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+
+_ROLES = {
+    "BatchNormalization": {2: "bias", 3: "running_mean", 4: "running_var"},
+    "Add": {0: "bias", 1: "bias"},
+    "com.microsoft.MatMulNBits": {2: "scales", 3: "zero_points", 5: "bias"},
+} | {
+    kind: {2: "bias"}
+    for kind in ("Conv", "ConvTranspose", "Gemm", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
+}
+
+Use = tuple[Node, int]
+
+
+def uses(tensor: Tensor) -> list[Use]:
+    """The nodes that compute with `tensor`, each with the operand's position, looking through casts and reshapes."""
+    found: dict[Use, None] = {}
+    pending = [tensor]
+    for current in pending:
+        for node in dict.fromkeys(current.outputs):
+            for position in (k for k, operand in enumerate(node.inputs) if operand is current):
+                if position == 0 and node.kind in _MOVES and node.outputs[0].outputs:
+                    pending.append(node.outputs[0])
+                else:
+                    found[node, position] = None
+    return list(found)
+
+
+def module_path(node: Node) -> str | None:
+    """The module that made `node`, such as "encoder.layer.0.attention.self.query", if the exporter recorded it."""
+    if _SCOPES in node.metadata:
+        scopes = re.findall(r"'([^']*)'", node.metadata[_SCOPES])
+        return (scopes[-2] or None) if len(scopes) > 1 else None
+    parts = [part for part in node.name.split("/")[:-1] if part]
+    # TorchScript spells a member of a Sequential as "layer1/layer1.0".
+    return ".".join(a for a, b in zip(parts, [*parts[1:], ""]) if not b.startswith(f"{a}.")) or None
+
+
+def path_of_use(node: Node, position: int) -> str | None:
+    """What PyTorch would call this operand, such as "classifier.dense.weight"."""
+    module = module_path(node)
+    return module and f"{module}.{_ROLES.get(node.kind, {}).get(position, 'weight')}"
+
+
+def weight_path(tensor: Tensor) -> str | None:
+    """The module path of a weight whose exporter gave it a name like `onnx::MatMul_1775` or `val_12`."""
+    if "." in tensor.name:
+        return None
+    return next(filter(None, (path_of_use(*use) for use in uses(tensor))), None)

@@ -1,0 +1,89 @@
+"""Which initializers are parameters, and how users name them."""
+
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import OptionError, suggestion
+from ..ir import Constant, Model, Tensor
+from ..weights.handles import BUFFER, ROLE
+from .fixed_constants import is_architectural
+from .module_paths import uses, weight_path
+
+Item = TypeVar("Item")
+Patterns = str | Iterable[str]
+
+_MAX_SHAPE_SIZE = 64
+
+
+def shape_constants(model: Model) -> set[Constant]:
+    """The initializers that spell out shapes, axes and indices. Only these may be folded or compiled in."""
+    inputs = set(model.graph.inputs)
+    return {
+        tensor
+        for tensor in model.initializers.values()
+        if tensor.dtype == np.int64 and tensor.weight.size <= _MAX_SHAPE_SIZE and tensor not in inputs
+    }
+
+
+def parameters(model: Model) -> list[Constant]:
+    """The initializers that training changes by default: the float ones, less the constants of the architecture."""
+    floats = (t for t in model.initializers.values() if dtypes.is_float(t.dtype) and t.metadata.get(ROLE) != BUFFER)
+    return [tensor for tensor in floats if not is_architectural(tensor)]
+
+
+def aliases(tensor: Tensor) -> list[str]:
+    """What a pattern may match: the tensor's name, its module path, and the scoped names of nodes that read it."""
+    if not isinstance(tensor, Constant):
+        return [tensor.name]
+    readers = [node.name for node, _ in uses(tensor) if "/" in node.name]
+    return [tensor.name, *filter(None, [weight_path(tensor)]), *readers]
+
+
+def matching(pattern: str, candidates: Mapping[Item, Sequence[str]]) -> list[Item]:
+    """The candidates with a name that `pattern` matches: exactly, else as a glob, else as whole parts of a path."""
+    tests = (
+        lambda name: name == pattern,
+        lambda name: fnmatch.fnmatchcase(name, pattern),
+        lambda name: f".{pattern}." in f".{name}.",
+    )
+    for test in tests:
+        if matches := [item for item, names in candidates.items() if any(map(test, names))]:
+            return matches
+    return []
+
+
+def named_by(pattern: str, names: Collection[str]) -> list[str]:
+    """The name that equals `pattern`, or else all that it matches as a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+
+
+def as_patterns(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def select(model: Model, patterns: Patterns, *, inputs: bool = False) -> list[Tensor]:
+    """The tensors that `patterns` name, in the order of the patterns and then of the file.
+
+    An exact name wins, and may name any initializer. Other patterns match parameters, by any of their `aliases`. With
+    `inputs`, both also match float inputs, except that "*" always means the parameters.
+    """
+    named: dict[str, Tensor] = {**model.initializers}
+    if inputs:
+        named |= {tensor.name: tensor for tensor in model.required_inputs}
+    patterns = as_patterns(patterns)
+    learned: list[Tensor] = [] if all(pattern in named for pattern in patterns) else [*parameters(model)]
+    fed = [tensor for tensor in model.required_inputs if inputs and dtypes.is_float(tensor.dtype)]
+    candidates = {tensor: aliases(tensor) for tensor in learned + fed}
+    selected: list[Tensor] = []
+    for pattern in patterns:
+        matches = [named[pattern]] if pattern in named else learned if pattern == "*" else matching(pattern, candidates)
+        if not matches:
+            kinds = "parameter or input" if inputs else "parameter"
+            known = [*named, *filter(None, map(weight_path, learned))]
+            raise OptionError(f"no {kinds} matches {pattern!r}.{suggestion(pattern, known)}")
+        selected += matches
+    return list(dict.fromkeys(selected))

@@ -1,0 +1,1 @@
+"""Handles on weights, the files behind them, and graphs apart from their weights."""

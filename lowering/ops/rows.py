@@ -1,9 +1,0 @@
-"""The kernel of dead-row elimination."""
-
-from ..context import Array
-from ..registry import lowers
-
-
-@lowers("suture.MoveRows")
-def move_rows(x: Array, sources: Array, destinations: Array) -> Array:
-    return x.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)

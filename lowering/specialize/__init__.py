@@ -1,0 +1,1 @@
+"""A model for one set of input shapes, or for a range of them."""

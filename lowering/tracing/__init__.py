@@ -1,0 +1,1 @@
+"""Runs a graph's nodes through their rules, and cuts it where only the host can go on."""

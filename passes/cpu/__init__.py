@@ -1,0 +1,1 @@
+"""Rewrites that pay on a CPU."""

@@ -1,0 +1,121 @@
+"""Runs the wide layers of a convolutional network a few images at a time."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ...graph import Builder, Model, Node, Tensor, Variable, infer_types
+from ...graph.schemas import draws
+from ...graph.traits import BATCHED, ELEMENTWISE, RESHAPES, integers, is_projection, is_static, mixed_axes, sizes
+from ..pipeline.base import Pass
+
+_CONVOLUTION = "suture.ChannelsLastConv"
+_MIN_PART_BYTES = 2 << 20
+# With fewer rows, a product spends its time on reading the weights again.
+_MIN_ROWS = 512
+
+
+@dataclass
+class LoopOverBatch(Pass, named=False):
+    """Puts each run of layers with large activations in a Scan over parts of the batch. It follows `ChannelsLast`.
+
+    The activations then stay in the processor's cache, and the memory for them no longer grows with the batch.
+    """
+
+    name = "loop-over-batch"
+
+    def apply(self, model: Model) -> None:
+        graph = model.graph
+        if not any(node.kind == _CONVOLUTION for node in graph.nodes):
+            return
+        infer_types(model)
+        images = [node.outputs[0] for node in graph.nodes if node.kind == _CONVOLUTION and is_static(node)]
+        if not images or (parts := _count_parts(max(images, key=_bytes))) < 2:
+            return
+        data, fixed, varying = set(model.required_inputs), [], []
+        for node in graph.nodes:
+            if data.isdisjoint(node.reads()):
+                fixed.append(node)
+            else:
+                varying.append(node)
+                data.update(node.outputs)
+        last_read = {tensor: position for position, node in enumerate(varying) for tensor in node.reads()}
+        last_read |= dict.fromkeys(graph.outputs, len(varying))
+        b, end = Builder(model), 0
+        for splits, group in itertools.groupby(varying, lambda node: _splits(node, data, parts)):
+            run = list(group)
+            end += len(run)
+            written = [tensor for node in run for tensor in node.outputs]
+            if splits and _pays(run, parts) and (results := [t for t in written if last_read.get(t, -1) >= end]):
+                _add_loop(b, run, data, results, parts)
+            else:
+                b.nodes += run
+        graph.nodes = fixed + b.nodes
+
+
+def _bytes(tensor: Tensor) -> int:
+    return math.prod(sizes(tensor)) * tensor.dtype.itemsize
+
+
+def _count_parts(largest: Tensor) -> int:
+    batch = sizes(largest)[0]
+    return next((n for n in range(min(batch, _bytes(largest) // _MIN_PART_BYTES), 1, -1) if batch % n == 0), 1)
+
+
+def _is_product(node: Node) -> bool:
+    return node.kind in (_CONVOLUTION, "MatMul")
+
+
+def _pays(run: Sequence[Node], parts: int) -> bool:
+    return sum(map(_is_product, run)) > 1 and max(_bytes(node.outputs[0]) for node in run) >= parts * _MIN_PART_BYTES
+
+
+def _splits(node: Node, data: Collection[Tensor], parts: int) -> bool:
+    """Whether the node may run on each part of its operands' first axis by itself."""
+    if not is_static(node) or len(node.outputs) > 1 or node.graphs or draws(node):
+        return False
+    own, dims = [tensor for tensor in node.inputs if tensor in data], sizes(node.outputs[0])
+    if not all(sizes(tensor) and sizes(tensor)[0] % parts == 0 for tensor in (*own, *node.outputs)):
+        return False
+    if node.kind in ELEMENTWISE:
+        leading = {t: sizes(t)[0] if len(sizes(t)) == len(dims) else 1 for t in node.inputs if t.name}
+        return all(size == (dims[0] if tensor in data else 1) for tensor, size in leading.items())
+    if node.kind == "Concat":
+        return len(own) == len(node.inputs) and node.attrs["axis"] % len(dims) > 0
+    if own != node.inputs[:1]:
+        return False
+    if _is_product(node):
+        return (node.kind == _CONVOLUTION or is_projection(node)) and math.prod(dims[:-1]) >= parts * _MIN_ROWS
+    if node.kind == "Transpose":
+        return node.attrs.get("perm", [-1])[0] == 0
+    if node.kind == "Slice":
+        return all(axis % len(dims) for axis in integers(node, 3) or [0])
+    if node.kind in BATCHED or node.kind in RESHAPES:
+        return not node.attrs.get("training_mode")
+    return 0 not in (mixed_axes(node) or [0]) and all(len(t.dims or ()) < 2 for t in node.inputs[1:])
+
+
+def _add_loop(b: Builder, run: Sequence[Node], data: Collection[Tensor], results: list[Tensor], parts: int) -> None:
+    written = {node.outputs[0] for node in run}
+    operands = list(dict.fromkeys(t for node in run for t in node.inputs if t in data and t not in written))
+
+    def body(inner: Builder, *formals: Tensor) -> list[Tensor]:
+        twins = dict(zip(operands, formals))
+        for node in run:
+            inputs = [twins.get(tensor, tensor) if tensor.name else None for tensor in node.inputs]
+            if node.kind in RESHAPES:
+                twins[node.outputs[0]] = inner.Reshape(inputs[0], [-1, *sizes(node.outputs[0])[1:]])
+            else:
+                (twins[node.outputs[0]],) = inner.node(node.op, inputs, 1, node.domain, **node.attrs)
+                inner.nodes[-1].name = node.name
+            twins[node.outputs[0]].dtype = node.outputs[0].dtype
+        return [twins[tensor] for tensor in results]
+
+    graph = b.subgraph(body, *(Variable("part", tensor.dtype) for tensor in operands))
+    divided = [b.Reshape(tensor, [parts, -1, *sizes(tensor)[1:]]) for tensor in operands]
+    for tensor, stacked in zip(
+        results, b.node("Scan", divided, len(results), body=graph, num_scan_inputs=len(divided))
+    ):
+        b.Reshape(stacked, list(sizes(tensor)))
+        b.nodes[-1].outputs = [tensor]

@@ -1,0 +1,1 @@
+"""The passes that prepare a model for training, and for its export afterwards."""

@@ -1,0 +1,210 @@
+"""Low-rank adapters: adding them beside a model's weights, and merging them in."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...graph import Builder, Constant, Model, Node, Tensor, dtypes, infer_types, prune, rewrite
+from ...graph.errors import OptionError, suggestion
+from ...graph.normalize.functions import inline_functions
+from ...graph.parameters.module_paths import module_path
+from ...graph.parameters.selection import as_patterns, matching
+from ...graph.weights.handles import Weight
+from ..pipeline.base import Pass
+
+# On the Add node that joins an adapter to its layer; the value is the adapter's scale.
+_SCALE = "suture.lora_scale"
+_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
+_PACKED = "com.microsoft.MatMulNBits"
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """A matrix product with a stored weight. `transposed` says that it is stored as [outputs, inputs]."""
+
+    weight: Constant
+    transposed: bool
+    inputs: int
+    outputs: int
+
+
+def _linear(node: Node) -> _Linear | None:
+    if node.kind not in ("Gemm", "MatMul", _PACKED):
+        return None
+    tensor, transposed = node.inputs[1], bool(node.attrs.get("transB"))
+    while (step := tensor.producer) and step.kind in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
+        transposed ^= step.kind == "Transpose" and step.attrs.get("perm") != [0, 1]
+        tensor = step.inputs[0]
+    if not isinstance(tensor, Constant):
+        return None
+    if node.kind == _PACKED:
+        return _Linear(tensor, True, node.attrs["K"], node.attrs["N"])
+    if len(tensor.shape) != 2:
+        return None
+    rows, columns = tensor.shape
+    return _Linear(tensor, True, columns, rows) if transposed else _Linear(tensor, False, rows, columns)
+
+
+def _layer_name(node: Node, layer: _Linear) -> str:
+    name = layer.weight.name
+    if name.endswith(".weight") and len(layer.weight.outputs) == 1:
+        return name.removesuffix(".weight")
+    return module_path(node) or name.removesuffix(".weight")
+
+
+@dataclass
+class LoRA(Pass):
+    """Adds `alpha / rank * x @ A.T @ B.T` to linear layers, whose own weights may be float or quantized.
+
+    The new weights are `<layer>.lora_A.weight` [rank, inputs] and `<layer>.lora_B.weight` [outputs, rank], as in PEFT.
+    B starts at zero, so the model's outputs do not change. The opset stays as it is.
+
+    Args:
+        targets: Patterns for the layers, by module path, node name or weight name.
+        alpha: By default equal to `rank`.
+        seed: Seeds the values of A.
+
+    Example:
+        LoRA(["q_proj", "v_proj"], rank=8)
+    """
+
+    targets: str | Sequence[str] = "*"
+    rank: int = 8
+    alpha: float | None = None
+    seed: int = 0
+
+    name = "lora"
+    not_after = {  # noqa: RUF012
+        "gradient": "the adapters would have no gradient",
+        "assign-streams": "the adapters would have no stream",
+    }
+
+    def __post_init__(self) -> None:
+        if self.rank < 1:
+            raise OptionError(f"lora: rank must be at least 1; found {self.rank}")
+
+    def apply(self, model: Model) -> None:
+        inline_functions(model)
+        infer_types(model)
+        layers = self._select(model)
+        scale = (self.rank if self.alpha is None else self.alpha) / self.rank
+        pairs: dict[tuple[str, _Linear], list[Constant]] = {}
+
+        def adapt(b: Builder, node: Node) -> Tensor | None:
+            if (layer := layers.get(node)) is None:
+                return None
+            if (key := (_layer_name(node, layer), layer)) not in pairs:
+                pairs[key] = self._new_pair(b, key[0], layer)
+            x = b.Transpose(node.inputs[0], perm=[1, 0]) if node.attrs.get("transA") else node.inputs[0]
+            for factor in pairs[key]:
+                x = b.MatMul(x, b.cast(b.Transpose(factor, perm=[1, 0]), node.inputs[0].dtype or factor.dtype))
+            (y,) = b.node(node.op, node.operands, domain=node.domain, **node.attrs)
+            b.nodes[-1].name, y.dtype = node.name, node.outputs[0].dtype
+            total = b.Add(y, b.Mul(x, scale))
+            b.nodes[-1].metadata[_SCALE] = repr(scale)
+            return total
+
+        rewrite(model, adapt)
+
+    def _select(self, model: Model) -> dict[Node, _Linear]:
+        if adapters(model):
+            raise OptionError("the model already has adapters; merge them first with MergeLoRA")
+        layers = {node: layer for node in model.graph.all_nodes() if (layer := _linear(node))}
+        names = {
+            node: [(name := _layer_name(node, layer)), f"{name}.weight", layer.weight.name, node.name]
+            for node, layer in layers.items()
+        }
+        selected: dict[Node, _Linear] = {}
+        for pattern in as_patterns(self.targets):
+            if not (nodes := matching(pattern, names)):
+                hint = suggestion(pattern, (aliases[0] for aliases in names.values()))
+                raise OptionError(f"no MatMul, Gemm or MatMulNBits with a stored weight matches {pattern!r}.{hint}")
+            selected |= {node: layers[node] for node in nodes}
+        return selected
+
+    def _new_pair(self, b: Builder, name: str, layer: _Linear) -> list[Constant]:
+        if name + _SUFFIXES[0] in b.names:
+            name = b.names.fresh(f"{name}_")
+        bound = 1 / math.sqrt(layer.inputs)
+        down = np.random.default_rng([self.seed, zlib.crc32(name.encode())]).uniform(
+            -bound, bound, (self.rank, layer.inputs)
+        )
+        values = (down.astype(np.float32), np.zeros((layer.outputs, self.rank), np.float32))
+        pair = [Constant(b.names.fresh(name + suffix), value) for suffix, value in zip(_SUFFIXES, values)]
+        b.model.graph.initializers += pair
+        return pair
+
+
+def adapters(model: Model) -> list[Constant]:
+    """The weights that `LoRA` has added."""
+    return [tensor for name, tensor in model.initializers.items() if name.endswith(_SUFFIXES)]
+
+
+@dataclass
+class MergeLoRA(Pass):
+    """Adds each adapter to its layer's weight, and removes it.
+
+    The adapter of a quantized layer stays a branch of the graph, since rounding would lose most of it.
+    """
+
+    name = "merge-lora"
+
+    def apply(self, model: Model) -> None:
+        if not adapters(model):
+            return
+
+        def merge(b: Builder, node: Node) -> Tensor | None:
+            if _SCALE not in node.metadata or (base := node.inputs[0].producer) is None:
+                return None
+            layer, factors = _linear(base), _factors(node.inputs[1])
+            if layer is None or not dtypes.is_float(layer.weight.dtype) or len(factors) != 2:
+                return None
+            scale = float(node.metadata[_SCALE]) / base.attrs.get("alpha", 1.0)
+            up, down = (factor.weight for factor in factors)
+            merged = _MergedWeight(layer.weight.weight, layer.transposed, up, down, scale)
+            if _has_one_use(base.inputs[1]):
+                layer.weight.weight = merged
+            else:  # a tied weight's other readers keep the old values
+                own = Constant(b.names.fresh(f"{layer.weight.name}.merged"), merged)
+                model.graph.initializers.append(own)
+                is_read_transposed = layer.transposed != bool(base.attrs.get("transB"))
+                operand = b.Transpose(own, perm=[1, 0]) if is_read_transposed else own
+                base.inputs[1] = b.cast(operand, base.inputs[1].dtype or own.dtype)
+            (y,) = b.node(base.op, base.operands, **base.attrs)  # anew, so that it writes the layer's output itself
+            b.nodes[-1].name, b.nodes[-1].metadata = base.name, base.metadata
+            return y
+
+        rewrite(model, merge)
+        prune(model)
+
+
+def _has_one_use(tensor: Tensor) -> bool:
+    return len(tensor.outputs) == 1 and (tensor.producer is None or _has_one_use(tensor.producer.inputs[0]))
+
+
+def _factors(branch: Tensor) -> list[Constant]:
+    """B and A, from the scaled result of an adapter."""
+    factors: list[Constant] = []
+    node = branch.producer and branch.producer.inputs[0].producer
+    while node and len(factors) < 2 and (layer := _linear(node)):
+        factors.append(layer.weight)
+        node = node.inputs[0].producer
+    return factors
+
+
+class _MergedWeight(Weight):
+    """Computed when it is read, so that saving holds one merged matrix at a time."""
+
+    def __init__(self, base: Weight, transposed: bool, up: Weight, down: Weight, scale: float) -> None:
+        super().__init__(base.dtype, base.shape)
+        self._parts = base, up, down
+        self._transposed = transposed
+        self._scale = scale
+
+    def load(self) -> np.ndarray:
+        base, up, down = (part.load() for part in self._parts)
+        change = self._scale * (up @ down)
+        return (base + (change if self._transposed else change.T)).astype(self.dtype)

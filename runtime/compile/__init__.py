@@ -1,0 +1,1 @@
+"""Executables: making, keeping and describing them."""

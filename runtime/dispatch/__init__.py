@@ -1,0 +1,1 @@
+"""From a caller's inputs to the executable that serves them, and its launch."""

@@ -1,0 +1,80 @@
+"""A model as a function for JAX's own transformations."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...graph import Tensor
+from ...graph.errors import InputError, UnsupportedError, abridged
+from ...graph.io.loading import ModelSource, load
+from ...graph.parameters.selection import parameters
+from ...lowering import Program
+from ...lowering.tracing.context import NeedsValue, Trace, is_traced, tracing
+from ..defaults import pipeline_for
+from ..devices import choose_device, target_for
+from ..dispatch.inputs import check_array, check_inputs
+
+
+def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[..., dict[str, Any]], dict[str, Any]]:
+    """Returns `apply` and `params`: `apply(params, inputs)` is pure, and gives the outputs by name.
+
+    `jax.jit`, `jax.grad` and `jax.vmap` all take it. `params` holds the model's parameters, by their names in the
+    file. A model with random ops takes a PRNG key as `key=`.
+
+    Example:
+        apply, params = suture.to_jax("model.onnx")
+        grads = jax.grad(lambda params: apply(params, {"x": x})["y"].sum())(params)
+
+    A traced function cannot raise, so under `jax.jit` an index out of range gives NaN, and a shape cannot depend on
+    data. Outside `jax.enable_x64`, JAX's transformations cut 64-bit arguments to 32 bits before `apply` sees them.
+    """
+    simplified = pipeline_for(None, precision).run(load(model))
+    program = Program(simplified)
+    if program.host_nodes:
+        raise UnsupportedError(f"{program.host_nodes[0].label} runs on the host, outside JAX; use suture.compile")
+    target = target_for(choose_device(None), precision)
+    names = {tensor.name for tensor in parameters(simplified)}
+    learned = [tensor for tensor in program.weights if tensor.name in names]
+    with jax.enable_x64(True):
+        fixed = {tensor.name: jnp.array(tensor.values) for tensor in program.weights}
+    params = {tensor.name: fixed.pop(tensor.name) for tensor in learned}
+    declared = {tensor.name: tensor for tensor in program.model.graph.inputs}
+
+    def apply(params: Mapping[str, Any], inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
+        if missing := [repr(tensor.name) for tensor in learned if tensor.name not in params]:
+            raise InputError(f"params lacks {abridged(missing)}")
+        was_cut = not jax.enable_x64.value
+        if was_cut and isinstance(inputs, Mapping):
+            inputs = {name: _restored(declared.get(name), value) for name, value in inputs.items()}
+        given = {t: _restored(t, params[t.name]) if was_cut else params[t.name] for t in learned}
+        with tracing(Trace(target, _key_words(key) if program.is_random else None)):
+            weights = [
+                jnp.asarray(check_array(t, given[t], "parameter")) if t in given else fixed[t.name]
+                for t in program.weights
+            ]
+            try:
+                return program.outputs(program.evaluate(weights, check_inputs(program.model.graph.inputs, inputs)))
+            except NeedsValue as need:
+                raise UnsupportedError(
+                    f"{need.node.label} has a shape that depends on data, which JAX cannot trace; "
+                    "close over that data, or use suture.compile"
+                ) from None
+
+    return apply, params
+
+
+def _key_words(key: Any) -> Any:
+    return np.zeros(2, np.uint32) if key is None else jax.random.bits(key, (2,), np.uint32)
+
+
+def _restored(tensor: Tensor | None, value: Any) -> Any:
+    """`value` as float64 again, where a transformation has cut it to float32."""
+    if tensor is None or tensor.dtype != np.float64 or not is_traced(value) or value.dtype != np.float32:
+        return value
+    warnings.warn("JAX has rounded float64 arguments to float32; call under `jax.enable_x64(True)`", stacklevel=2)
+    with jax.enable_x64(True):
+        return value.astype(np.float64)

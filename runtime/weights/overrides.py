@@ -1,0 +1,139 @@
+"""Weights that the caller supplies by name."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...graph import Constant, Model, Tensor, Variable
+from ...graph.errors import InputError, suggestion
+from ...graph.io import hub
+from ...graph.io.safetensors import read_safetensors
+from ...graph.ir import is_fixed
+from ...graph.listing import type_text
+from ...graph.parameters.torch_signature import module_tensors
+from ...graph.weights.aliases import is_alias, replace_everywhere, unshare
+from ...graph.weights.handles import BUFFER, ROLE, ArrayWeight, ForwardedWeight, Weight
+from ...graph.weights.memory import aligned_copy
+from ..dispatch.inputs import check_array
+
+# Arrays by name, such as a state dict; the path of a safetensors file; or a torch.nn.Module.
+Supplied = Mapping[str, Any] | str | os.PathLike[str] | Any
+
+
+class Borrowed(ForwardedWeight):
+    """The caller's values, which may change once the call returns. Whoever keeps them takes `load_aligned`."""
+
+    def load_aligned(self) -> np.ndarray:
+        return aligned_copy(self.load()) if isinstance(self.source, ArrayWeight) else self.source.load_aligned()
+
+
+def with_initializers(model: Model, supplied: Supplied | None) -> Model:
+    """A copy of `model` that holds copies of the supplied weights. An input that is supplied becomes an initializer."""
+    model = model.copy()
+    for tensor in supply(model, named_values(supplied)):
+        tensor.weight = ArrayWeight(tensor.weight.load_aligned())
+    return model
+
+
+def supply(model: Model, values: Mapping[str, Any]) -> list[Constant]:
+    """Gives `model` the `values` as `Borrowed` weights, and returns the initializers that hold them."""
+    unshare(model, lambda node: node.inputs[0].name in values or node.outputs[0].name in values)
+    initializers = [tensor for graph in model.graph.walk() for tensor in graph.initializers]
+    is_parameter = module_tensors(model.graph.proto)
+    inputs = [tensor for tensor in model.required_inputs if tensor.name in is_parameter or _is_fixed(tensor)]
+    copies = merged_copies(model, values)
+    check_names(values, {tensor.name for tensor in (*initializers, *inputs, *copies)}, model.required_inputs)
+    inputs = [tensor for tensor in inputs if tensor.name in values]
+    if inputs and len(inputs) == len(model.required_inputs):
+        raise InputError(f"{inputs[0].name!r} is an input of the model, not an initializer; feed it with each call")
+    changed = [tensor for tensor in initializers if tensor.name in values]
+    for tensor in changed:
+        tensor.weight = borrow(tensor, values[tensor.name])
+    declared = {tensor: tensor for tensor in inputs} | {
+        copy: Variable(copy.name, source.dtype, source.shape)
+        for copy, source in copies.items()
+        if copy.name in values and not _are_tied(values[copy.name], values.get(source.name))
+    }
+    added = {tensor: Constant(tensor.name, borrow(like, values[tensor.name])) for tensor, like in declared.items()}
+    if not is_parameter and any(map(_is_torch_parameter, values.values())):
+        is_parameter = {name: _is_torch_parameter(value) for name, value in values.items() if _is_torch(value)}
+    for tensor in added.values():
+        if not is_parameter.get(tensor.name, True):
+            tensor.metadata[ROLE] = BUFFER
+    if added:
+        graph = model.graph
+        graph.nodes = [node for node in graph.nodes if added.keys().isdisjoint(node.outputs)]
+        graph.inputs = [tensor for tensor in graph.inputs if tensor not in added]
+        graph.initializers += added.values()
+        replace_everywhere(model, added)
+    return [*changed, *added.values()]
+
+
+def merged_copies(model: Model, supplied: Collection[str] = ()) -> dict[Tensor, Tensor]:
+    """The weights that a node copies from another, each with that other.
+
+    PyTorch's TorchScript exporter writes an Identity for a weight that happens to equal an earlier one.
+    """
+    return {
+        node.outputs[0]: node.inputs[0]
+        for node in model.graph.nodes
+        if (node.kind == "Identity" or is_alias(node))
+        and (isinstance(node.inputs[0], Constant) or node.inputs[0].name in supplied)
+    }
+
+
+def named_values(supplied: Supplied | None) -> Mapping[str, Any]:
+    """The arrays or handles by name."""
+    if supplied is None or isinstance(supplied, Mapping):
+        return supplied or {}
+    if isinstance(supplied, (str, os.PathLike)):
+        address = os.fspath(supplied)
+        return read_safetensors(hub.HubFile(address).path if address.startswith(hub.SCHEME) else Path(address))
+    if hasattr(supplied, "named_parameters"):
+        buffers = dict(supplied.named_buffers(remove_duplicate=False))
+        return buffers | dict(supplied.named_parameters(remove_duplicate=False))
+    raise InputError(
+        f"initializers: expected arrays by name, a safetensors file or a torch module; found {type(supplied).__name__}"
+    )
+
+
+def check_names(values: Mapping[str, Any], known: Collection[str], inputs: Collection[Tensor] = ()) -> None:
+    """Refuses a name that is not `known`, but for what a state dict always has beyond its export."""
+    for name in [name for name in values if name not in known]:
+        is_tied = any(_are_tied(values[name], value) for other, value in values.items() if other in known)
+        if is_tied or str(name).rpartition(".")[2] == "num_batches_tracked":
+            continue
+        if any(tensor.name == name for tensor in inputs):
+            raise InputError(f"{name!r} is an input of the model, not an initializer; feed it with each call")
+        raise InputError(f"the model has no initializer {name!r}.{suggestion(str(name), known)}")
+
+
+def borrow(tensor: Tensor, value: Any) -> Borrowed:
+    """`value`, checked against `tensor`."""
+    if not isinstance(value, Weight):
+        return Borrowed(ArrayWeight(np.asarray(check_array(tensor, value, "initializer"))))
+    is_other_type = tensor.dtype is not None and value.dtype != tensor.dtype
+    if is_other_type or (tensor.shape is not None and value.shape != tuple(tensor.shape)):
+        found = f"{value.dtype}{list(value.shape)}"
+        raise InputError(f"initializer {tensor.name!r}: expected {type_text(tensor)}, found {found}")
+    return Borrowed(value)
+
+
+def _is_fixed(tensor: Tensor) -> bool:
+    return tensor.dtype is not None and is_fixed(tensor.shape or ())
+
+
+def _is_torch(value: Any) -> bool:
+    return hasattr(value, "data_ptr")
+
+
+def _is_torch_parameter(value: Any) -> bool:
+    return any(kind.__module__ == "torch.nn.parameter" and kind.__name__ == "Parameter" for kind in type(value).__mro__)
+
+
+def _are_tied(first: Any, second: Any) -> bool:
+    """Whether these are one PyTorch tensor under two names."""
+    return _is_torch(first) and _is_torch(second) and first.device == second.device and first.is_set_to(second)

@@ -1,0 +1,133 @@
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import optax
+import pytest
+import safetensors.numpy
+
+import suture
+from suture.cli import main
+from tests.runtime.training import models
+from tests.support import run_onnxruntime
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(models.classifier(), "model.onnx")
+    onnx.save(models.with_dropout_and_statistics(), "noisy.onnx")
+    (inputs, labels), (held_out, answers) = models.batch(size=20), models.batch(1, size=11)
+    np.savez("train.npz", x=inputs["x"].astype(np.float64), labels=labels)
+    safetensors.numpy.save_file({**held_out, "labels": answers}, "dev.safetensors")
+
+
+@pytest.fixture
+def train(monkeypatch, capsys):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["suture", "train", *line.split()])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, capsys.readouterr().out
+
+    return run
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def test_trains_evaluates_and_exports(train):
+    code, printed = train(
+        "model.onnx --data train.npz --eval-data dev.safetensors --epochs 2 --lr 0.05 --schedule linear --seed 3 "
+        "--weight-decay 0.1 --metrics log.jsonl -o tuned.onnx --json"
+    )
+    inputs, labels = models.batch(size=20)
+    orders = [np.random.default_rng([3, epoch]).permutation(20) for epoch in range(2)]
+    batches = [({"x": inputs["x"][rows]}, labels[rows]) for order in orders for rows in np.split(order, [8, 16])]
+    optimizer = optax.adamw(optax.linear_schedule(0.05, 0, 6), weight_decay=0.1)
+    losses, expected = models.train_in_jax(models.cross_entropy, models.weights(), optimizer, batches)
+    assert code == 0
+    np.testing.assert_allclose([each["loss"] for each in records("log.jsonl") if "loss" in each], losses, rtol=1e-5)
+    assert [each["step"] for each in records("log.jsonl") if "eval_loss" in each] == [3, 6]
+
+    held_out, answers = models.batch(1, size=11)
+    logits, result = run_onnxruntime("tuned.onnx", held_out)["logits"], json.loads(printed)
+    np.testing.assert_allclose(logits, models.logits(expected, held_out["x"]), atol=1e-5)
+    assert result["eval_accuracy"] == np.mean(logits.argmax(1) == answers)
+    np.testing.assert_allclose(result["eval_loss"], models.cross_entropy(expected, held_out, answers), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "would be lost"),
+        ("-o missing/tuned.onnx", "its folder is missing"),
+        ("--metrics train.npz", "one of this run's other files"),
+        ("-o tuned.onnx --labels y", "no array 'y', only ['x', 'labels']"),
+        ("-o tuned.onnx --optimizer adamax", "one of adamw, adam, sgd"),
+        ("-o tuned.onnx --data uneven.npz", "x [3, 4], the labels [2]"),
+    ],
+)
+def test_mistakes_are_named_before_training(train, options, message):
+    np.savez("uneven.npz", x=np.ones((3, 4)), labels=np.ones(2, int))
+    assert message in train(f"model.onnx --data train.npz {options}")[0]
+
+
+def test_resuming_with_other_settings_is_refused(train):
+    line = "model.onnx --data train.npz --checkpoint run --batch-size 10 --lora w1 --save-parameters a.safetensors"
+    assert train(line)[0] == 0
+    assert sorted(safetensors.numpy.load_file("a.safetensors")) == ["w1.lora_A.weight", "w1.lora_B.weight"]
+    assert "learning rate was 2e-05, not 0.1" in train(f"{line} --lr 0.1")[0]
+    assert "data checksum" in train(f"{line} --data dev.safetensors")[0]
+    assert "step 4" in train(f"{line} --epochs 2")[1]
+
+
+def test_fit_resumes_after_ctrl_c():
+    data = suture.Dataset(*models.batch(size=24))
+
+    def run(name, stop_at=None):
+        trainer = suture.Trainer("noisy.onnx", optimizer=optax.adam(0.05))
+
+        def evaluate():
+            if trainer.step_count == stop_at:
+                signal.raise_signal(signal.SIGINT)
+            return {"bias": trainer.parameters["b2"][0]}
+
+        suture.fit(trainer, data, epochs=2, evaluate=evaluate, evaluate_every=2, checkpoint=name, metrics=f"{name}.log")
+        return trainer.parameters
+
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", stop_at=4)
+    models.assert_identical(run("broken"), run("whole"))
+    assert records("broken.log") == records("whole.log")
+
+
+@pytest.mark.slow
+def test_a_run_killed_at_random_points_ends_as_an_unbroken_one():
+    def start(name):
+        line = (
+            "train noisy.onnx --data train.npz --eval-data dev.safetensors --eval-every 50 --epochs 150 --lr 0.01 "
+            f"--schedule cosine --accumulate 2 --checkpoint {name} --checkpoint-every 3 --metrics {name}.log "
+            f"-o {name}.onnx --no-progress"
+        )
+        return subprocess.Popen([sys.executable, "-c", "from suture.cli import main; main()", *line.split()])
+
+    whole, chance, log = start("whole"), random.Random(0), Path("broken.log")
+    for lines, sign in zip((30, 110, 190, 270), (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)):
+        with start("broken") as process:
+            while process.poll() is None and (not log.exists() or log.read_bytes().count(b"\n") < lines):
+                time.sleep(0.002)
+            time.sleep(chance.uniform(0, 0.02))
+            process.send_signal(sign)
+        assert process.returncode == (-sign if sign == signal.SIGKILL else 130)
+    assert (start("broken").wait(), whole.wait()) == (0, 0)
+    assert Path("broken.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+    assert log.read_text() == Path("whole.log").read_text()
+    assert [path.name for path in Path("broken").iterdir()] == ["checkpoint.safetensors"]

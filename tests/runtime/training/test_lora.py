@@ -1,0 +1,91 @@
+import numpy as np
+import onnx
+import optax
+import pytest
+
+import suture
+from suture.passes import LoRA, Pipeline
+from tests.runtime.training import models
+from tests.runtime.training.models import assert_close, batch, classifier
+from tests.support import normal, op_types, parse, run_onnxruntime
+
+
+def test_adapters_follow_jax_and_save_alone_swap_and_merge(tmp_path):
+    lora, base = LoRA(["w1", "w2"], rank=2, alpha=4), models.weights()
+    trainer = suture.Trainer(classifier(opset=11), optimizer=optax.adam(0.05), lora=lora)
+    start, batches, inputs = trainer.parameters, [batch(seed) for seed in range(4)], batch(9)[0]
+    assert {name: value.shape for name, value in start.items()} == {
+        "w1.lora_A.weight": (2, 4),
+        "w1.lora_B.weight": (8, 2),
+        "w2.lora_A.weight": (2, 8),
+        "w2.lora_B.weight": (3, 2),
+    }
+
+    def loss(p, *example):
+        first, second = (2 * p[f"{name}.lora_B.weight"] @ p[f"{name}.lora_A.weight"] for name in ("w1", "w2"))
+        return models.cross_entropy(base | {"w1": base["w1"] + first.T, "w2": base["w2"] + second}, *example)
+
+    losses, _ = models.train_in_jax(loss, start, optax.adam(0.05), batches)
+    np.testing.assert_allclose([trainer.step(*each) for each in batches], losses, rtol=1e-5)
+    tuned = trainer.predict(inputs)
+
+    trainer.export(tmp_path / "merged.onnx")
+    merged = onnx.load(tmp_path / "merged.onnx")
+    onnx.checker.check_model(merged, full_check=True)
+    assert [node.op_type for node in merged.graph.node] == op_types(suture.load(classifier()))
+    assert ([tensor.name for tensor in merged.graph.initializer], merged.opset_import[0].version) == (list(base), 11)
+    assert_close(run_onnxruntime(merged, inputs), tuned)
+    assert_close(run_onnxruntime(trainer.to_model(merge=False), inputs), tuned)
+
+    trainer.save_parameters(tmp_path / "adapter.safetensors")
+    session = suture.compile(Pipeline([lora]).run(classifier(opset=11)))
+    assert_close(session(inputs), run_onnxruntime(classifier(), inputs))
+    compiles = session.compile_count
+    session.update_initializers(tmp_path / "adapter.safetensors")
+    assert_close(session(inputs), tuned)
+    assert session.compile_count == compiles
+
+
+def quantized():
+    rng = np.random.default_rng(0)
+    return parse(
+        """net (float[n, 4] x) => (float[n, 3] logits) {
+            w = DequantizeLinear(bytes, step)
+            h = MatMul(x, w)
+            logits = com.microsoft.MatMulNBits<K = 32, N = 3, bits = 4, block_size = 16>(h, nibbles, scales)
+        }""",
+        imports=', "com.microsoft": 1',
+        bytes=rng.integers(-100, 100, (4, 32), np.int8),
+        step=np.full(32, 0.01, np.float32),
+        nibbles=rng.integers(0, 256, (3, 2, 8), np.uint8),
+        scales=np.full(6, 0.03, np.float32),
+    )
+
+
+def tied():
+    return parse(
+        """net (float[n, 4] x) => (float[n, 4] logits) {
+            h = Gemm<alpha = 0.5>(x, w)
+            t = Transpose(w)
+            logits = MatMul(h, t)
+        }""",
+        w=normal(4, 6),
+    )
+
+
+@pytest.mark.parametrize("model", [quantized, tied])
+def test_quantized_and_tied_layers(model):
+    trainer = suture.Trainer(model(), optimizer=optax.adam(0.03), pipeline="simplify,lora{rank=2}")
+    losses = [trainer.step(*batch()) for _ in range(15)]
+    assert losses[-1] < losses[0] / 2
+    assert len(trainer.parameters) == 4
+    assert all(np.abs(value).max() > 0 for value in trainer.gradients.values())
+    # onnxruntime would otherwise fuse the first layer, and round its input to 8 bits.
+    exported = suture.compile(trainer.to_model())(batch()[0])
+    assert_close(exported, trainer.predict(batch()[0]), 1e-4)
+    assert_close(run_onnxruntime(trainer.to_model(), batch()[0]), exported, 5e-2)
+
+
+def test_a_target_that_matches_nothing():
+    with pytest.raises(suture.SutureError, match=r"matches 'w3'\. Did you mean"):
+        suture.Trainer(classifier(), lora=LoRA("w3"))
