@@ -10,7 +10,8 @@ from typing import Any
 import jax
 
 from ..graph.errors import OptionError, SutureError
-from ..lowering import Target, compat
+from ..lowering import Target
+from ..lowering.compat import internals
 
 Device = Any  # jax.Device, which has no static type
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
@@ -28,11 +29,11 @@ class DeviceError(SutureError):
 def start_jax() -> None:
     """Starts JAX so that it takes GPU memory as it needs it, unless it is running or the user has said how."""
     with _starting:
-        if compat.jax_has_started():
+        if internals.jax_has_started():
             return
         if not any(os.environ.get(name) for name in _MEMORY_SETTINGS):
             os.environ[_PREALLOCATE] = "false"
-        with contextlib.nullcontext() if compat.machine_has_nvidia_gpu() else without_driver():
+        with contextlib.nullcontext() if internals.machine_has_nvidia_gpu() else without_driver():
             jax.devices()
 
 

@@ -109,7 +109,7 @@ class Compiler:
             lowered = jitted.trace(*arguments).lower()
             self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
             options |= compat.compiler_options(self.target.platform, self.deterministic)
-            can_be_kept = is_present and _is_on_one_device(arguments) and not compat.calls_python(lowered)
+            can_be_kept = is_present and _is_on_one_device(arguments)
             executable = (
                 self._load_or_compile(lowered, options) if can_be_kept else compat.compile_lowered(lowered, options)
             )
@@ -122,9 +122,9 @@ class Compiler:
         return executable
 
     def _load_or_compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
-        if (disk := disk_cache.DiskCache.configured()) is None:
+        disk = disk_cache.DiskCache.configured()
+        if disk is None or (key := disk_cache.cache_key(lowered, options, self.device)) is None:
             return compat.compile_lowered(lowered, options)
-        key = disk_cache.cache_key(lowered, options, self.device)
         if (executable := disk.load(key, lowered, self.device)) is not None:
             logger.info("read the executable from the disk cache")
             return executable

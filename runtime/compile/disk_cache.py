@@ -21,7 +21,7 @@ from jax.experimental import serialize_executable
 
 from ...graph.errors import StorageError
 from ...graph.weights.files import replacing
-from ...lowering import compat
+from ...lowering.compat.internals import hidden_arguments
 from ..devices import Device
 
 FOLDER_VARIABLE = "SUTURE_CACHE"
@@ -97,11 +97,14 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
 
-def cache_key(lowered: jax.stages.Lowered, options: Mapping[str, Any], device: Device) -> str:
+def cache_key(lowered: jax.stages.Lowered, options: Mapping[str, Any], device: Device) -> str | None:
     """A digest of all that decides the executable: the module, how it is called, the compiler and the hardware."""
+    if (hidden := hidden_arguments(lowered)) is None:
+        return None
+    kept, constants = hidden
     facts = (
-        compat.kept_arguments(lowered),
-        [hashlib.sha256(np.asarray(each).tobytes()).digest() for each in compat.hoisted_constants(lowered)],
+        kept,
+        [hashlib.sha256(np.asarray(each).tobytes()).digest() for each in constants],
         jax.tree.leaves(lowered.args_info),
         jax.tree.leaves(lowered.out_info),
         sorted(options.items()),

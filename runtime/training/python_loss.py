@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import partial_eval
 
 from ...graph import Builder, Constant, Model, Tensor, Variable, dtypes
 from ...graph.errors import InputError, OptionError, SutureError
 from ...graph.ir import SUTURE_DOMAIN
 from ...lowering import Target, lowers
+from ...lowering.compat.internals import pruned
 from ...lowering.tracing.context import Array, Trace, known, random_key, tracing
 from ...passes.gradients.registry import generic_gradient
 from ..dispatch.inputs import as_array
@@ -95,7 +95,7 @@ class PythonCriterion:
         with tracing(Trace(Target(), np.zeros(2, np.uint32))) as trace:
             trace.node.outputs = [Variable("loss")]
             traced = jax.make_jaxpr(lambda *leaves: self.evaluate(*jax.tree.unflatten(structure, leaves)))(*types)
-        _, is_read = partial_eval.dce_jaxpr(traced.jaxpr, [True])
+        _, is_read = pruned(traced, [True])
         self._calls.append(call := _Call(self, structure, [None if r else t.dtype for r, t in zip(is_read, types)]))
         _CALLS[handle := next(_HANDLES)] = call
         graph.inputs += jax.tree.leaves(fed)

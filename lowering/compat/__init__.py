@@ -1,31 +1,26 @@
-"""What differs between the supported versions of JAX, and the few things that only its internals can tell."""
+"""What differs between the supported versions of JAX. Nothing outside this package touches its internals."""
 
-import copyreg
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import hardware_utils, layout, xla_bridge
-from jax._src import lib as jaxlib
+
+from .internals import has_cudnn
 
 JAX_VERSION = jax.__version_info__[:2]
 # On a CPU, later versions take several times as long over a product with one row as over one with two.
 HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
 
 _DISABLED_PASSES = "xla_disable_hlo_passes"
-_metadata = importlib.import_module(
-    "jax.experimental.xla_metadata" if JAX_VERSION >= (0, 11) else "jax.experimental.scheduling_groups"
-)
-
-# JAX 0.12 tests this object by identity, yet pickles it by value, so an executable from disk would give odd results.
-if _singleton := getattr(layout, "AutoLayoutSingleton", None):
-    copyreg.pickle(_singleton, lambda _: "AutoLayout")
 
 
 def on_stream(function: Callable[..., Any], stream: int) -> Callable[..., Any]:
     """`function` as a call that a GPU runs on a side stream. Such calls must not nest."""
-    return _metadata.xla_metadata_call(function, _xla_stream_annotation=str(stream), inlineable="false")
+    home = importlib.import_module(
+        f"jax.experimental.{'xla_metadata' if JAX_VERSION >= (0, 11) else 'scheduling_groups'}"
+    )
+    return home.xla_metadata_call(function, _xla_stream_annotation=str(stream), inlineable="false")
 
 
 def compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
@@ -57,31 +52,9 @@ def compile_lowered(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax
 def has_cudnn_attention() -> bool:
     """Whether the full CUDA plugin is there, and the card, if one is in use, is an Ampere or later."""
     cards = [device for device in jax.local_devices() if device.platform == "gpu"]
-    return jaxlib.cuda_versions is not None and all(float(card.compute_capability) >= 8 for card in cards)
+    return has_cudnn() and all(float(card.compute_capability) >= 8 for card in cards)
 
 
 def cudnn_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
     """Unscaled attention over [batch, length, heads, size]."""
     return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0, implementation="cudnn")
-
-
-def jax_has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
-
-
-def machine_has_nvidia_gpu() -> bool:
-    return hardware_utils.has_visible_nvidia_gpu()
-
-
-def kept_arguments(lowered: jax.stages.Lowered) -> list[int]:
-    """Which of the flattened arguments the module takes. Its text does not say which were dropped as unused."""
-    return sorted(lowered._lowering.compile_args["kept_var_idx"])
-
-
-def hoisted_constants(lowered: jax.stages.Lowered) -> list[Any]:
-    """The constants that an executable carries along, but that its module's text has only as arguments."""
-    return list(lowered._lowering.const_args)
-
-
-def calls_python(lowered: jax.stages.Lowered) -> bool:
-    return bool(lowered._lowering.compile_args["host_callbacks"])
