@@ -4,9 +4,10 @@ import onnx
 
 from . import dtypes
 from .errors import ModelError
+from .inference_forms import RESTATED
 from .io import protos
 from .io.writer import Writer, describe
-from .ir import Constant, Graph, Model, Shape
+from .ir import Constant, Graph, Model, Node, Shape, Variable
 from .weights.handles import Weight
 from .weights.layout import SIZED_BY_FLOATS
 
@@ -46,6 +47,12 @@ class _Skeleton(Writer):
         readers = [node for node in model.graph.all_nodes() if node.kind in SIZED_BY_FLOATS or node.op in functions]
         shown = {tensor for node in readers for tensor in node.inputs}
         self._hidden = {tensor.weight for tensor in floats} - {tensor.weight for tensor in floats if tensor in shown}
+
+    def node(self, node: Node, proto: onnx.NodeProto) -> None:
+        if restate := RESTATED.get(node.kind):
+            inputs, outputs = ([Variable(tensor.name) for tensor in side] for side in (node.inputs, node.outputs))
+            node = Node(node.op, node.name, restate(**node.attrs), inputs, outputs)
+        super().node(node, proto)
 
     def store(self, weight: Weight, proto: onnx.TensorProto) -> None:
         if weight.size <= _MAX_SHOWN_SIZE and weight not in self._hidden:

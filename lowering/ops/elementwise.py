@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...graph import Node, Tensor, dtypes
 from ..registry import lowers
 from ..tracing.context import Array, is_known, require
-from .numerics import as_float, chosen, is_integer, rounds_once, widened
+from .numerics import as_float, chosen, exact_quotient, is_integer, rounds_once, widened
 
 _UNARY = {
     "Abs": "abs",
@@ -60,6 +61,7 @@ _BINARY = {
     "Xor": "logical_xor",
 }
 _SMALL_EXPONENTS = range(9)
+_KEEP_TIES = {"Abs", "Add", "Cast", "Clip", "Max", "Min", "Neg", "Sub"}
 
 
 def _unary(name: str, xp: Any, x: Array) -> Array:
@@ -90,9 +92,21 @@ def _require_divisor(a: Array, b: Array) -> None:
 
 
 @lowers("Div")
-def div(xp: Any, a: Array, b: Array) -> Array:
+def div(xp: Any, a: Array, b: Array, *, node: Node) -> Array:
     _require_divisor(a, b)
+    if xp is not np and not is_integer(a) and _is_rounded(node.outputs[0]):
+        return exact_quotient(a, b)
     return quotient(xp, a, b)
+
+
+def _is_rounded(tensor: Tensor, reach: int = 3) -> bool:
+    """Whether a node rounds this to an integer, perhaps after a shift or a clip, as quantizing and `//` do."""
+    return any(
+        reader.kind in ("Ceil", "Floor", "Round")
+        or (reader.kind == "Cast" and not dtypes.is_float(dtypes.from_onnx(reader.attrs["to"])))
+        or (reach > 0 and reader.kind in _KEEP_TIES and _is_rounded(reader.outputs[0], reach - 1))
+        for reader in tensor.outputs
+    )
 
 
 @lowers("Mod")

@@ -37,7 +37,10 @@ def _scaled(x: Array, factor: float) -> Array:
 
 @lowers("Einsum")
 def einsum(*operands: Array, equation: str) -> Array:
-    return jnp.einsum(equation.replace(" ", ""), *operands).astype(operands[0].dtype)
+    dtype = operands[0].dtype
+    if dtype.itemsize == 1:  # a GPU's short int8 products are wrong; wider sums wrap around to the same bits
+        operands = tuple(operand.astype(jnp.int64) for operand in operands)
+    return jnp.einsum(equation.replace(" ", ""), *operands).astype(dtype)
 
 
 @lowers("Det")

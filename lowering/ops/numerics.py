@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing.context import Array, is_known
+from ..tracing.context import Array, current, is_known
 
 
 def is_integer(x: Array) -> bool:
@@ -41,6 +41,16 @@ def rounds_once(rule: Callable[..., Array]) -> Callable[..., Array]:
         return rule(as_float(x), *operands, **attrs).astype(x.dtype)
 
     return wrapped
+
+
+def exact_quotient(a: Array, b: Array) -> Array:
+    """`a / b`, rounded as IEEE 754 says, for where the last bit decides which integer is nearest."""
+    dtype = jnp.result_type(a, b)
+    if current().target.platform == "cpu" or dtype == np.float64:
+        return a / jnp.where(a == a, b, a)  # XLA would multiply by the reciprocal of a constant or broadcast divisor
+    # A GPU's float32 division is approximate. Without the explicit rounding, LLVM narrows this one to it again.
+    wide = a.astype(np.float64) / b.astype(np.float64)
+    return jax.lax.reduce_precision(wide, 11, jnp.finfo(dtype).nmant).astype(dtype)
 
 
 def root(total: Array, p: float) -> Array:

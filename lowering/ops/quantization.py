@@ -10,12 +10,15 @@ import numpy as np
 
 from ...graph import dtypes
 from ..registry import lowers
-from ..tracing.context import Array
+from ..tracing.context import Array, current
 from .casts import convert
-from .convolution import conv, per_channel
+from .convolution import conv
+from .numerics import exact_quotient, per_channel
 
 # How many products of two 8-bit differences float32 can add up without rounding.
 _EXACT_TERMS = 2**24 // 255**2
+# On a GPU, XLA's Triton kernel gives garbage for an int8 product that is narrower than the card's instruction.
+_MIN_GPU_INNER_SIZE = 32
 
 
 def _spread(table: Array, x: Array, axis: int, block_size: int) -> Array:
@@ -27,11 +30,6 @@ def _spread(table: Array, x: Array, axis: int, block_size: int) -> Array:
     if table.shape[axis] != -(-x.shape[axis] // block_size):
         raise ValueError(f"blocks of {block_size} need {-(-x.shape[axis] // block_size)} scales along axis {axis}")
     return jax.lax.slice_in_dim(jnp.repeat(table, block_size, axis), 0, x.shape[axis], axis=axis % x.ndim)
-
-
-def _quotient(x: Array, scale: Array) -> Array:
-    # XLA would multiply by the reciprocal of a broadcast divisor, which moves values across rounding ties.
-    return x / jnp.where(x == x, scale, x)
 
 
 def _saturated(x: Array, zero: Array, dtype: np.dtype) -> Array:
@@ -53,7 +51,7 @@ def quantize_linear(
 ) -> Array:
     dtype = zero.dtype if zero is not None else dtypes.from_onnx(output_dtype) if output_dtype else np.dtype("uint8")
     working = dtypes.from_onnx(precision) if precision else scale.dtype if dtypes.is_float(scale.dtype) else jnp.float32
-    steps = _quotient(x.astype(working), _spread(scale.astype(working), x, axis, block_size))
+    steps = exact_quotient(x.astype(working), _spread(scale.astype(working), x, axis, block_size))
     offset = 0 if zero is None else _spread(zero.astype(jnp.float32), x, axis, block_size)
     if jnp.issubdtype(dtype, jnp.integer):
         return _saturated(steps, offset, dtype)
@@ -73,8 +71,8 @@ def dequantize_linear(
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Array) -> tuple[Array, ...]:
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = jnp.where(low == high, 1, _quotient(high - low, jnp.float32(255)))
-    zero = _saturated(-low / scale, 0, np.dtype("uint8"))
+    scale = jnp.where(low == high, 1, exact_quotient(high - low, jnp.float32(255)))
+    zero = _saturated(exact_quotient(-low, scale), 0, np.dtype("uint8"))
     return quantize_linear(x, scale, zero), scale, zero
 
 
@@ -95,13 +93,19 @@ def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, list[int]]:
     return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, added
 
 
+def _int8_product(a: Array, b: Array) -> Array:
+    if current().target.platform != "cpu" and a.shape[-1] == b.shape[-2] < _MIN_GPU_INNER_SIZE:
+        return (a[..., None].astype(jnp.int32) * b[..., None, :, :].astype(jnp.int32)).sum(-2, jnp.int32)
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32)
+
+
 @lowers("MatMulInteger")
 def matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
     a, b, added = _as_matrices(a, b)
     (a, a_zero), (b, b_zero) = _signed(a, _per_row(a_zero)), _signed(b, b_zero)
     # A row of ones makes the product sum the weight's columns too, which is far faster than a reduction.
     with_ones = jnp.concatenate([a, jnp.ones((*a.shape[:-2], 1, a.shape[-1]), jnp.int8)], -2)
-    sums, column_sums = jnp.split(jnp.matmul(with_ones, b, preferred_element_type=jnp.int32), [a.shape[-2]], -2)
+    sums, column_sums = jnp.split(_int8_product(with_ones, b), [a.shape[-2]], -2)
     row_sums = a.sum(-1, jnp.int32, keepdims=True)
     return (sums - b_zero * row_sums - a_zero * (column_sums - a.shape[-1] * b_zero)).squeeze(added)
 
@@ -120,7 +124,7 @@ def quantized_matmul(
 
 def _requantized(sums: Array, x_scale: Array, w_scale: Array, y_scale: Array, y_zero: Array) -> Array:
     x_scale, w_scale, y_scale, offset = (t.astype(jnp.float32) for t in (x_scale, w_scale, y_scale, y_zero))
-    steps = sums.astype(jnp.float32) * _quotient(x_scale * w_scale, y_scale)
+    steps = sums.astype(jnp.float32) * exact_quotient(x_scale * w_scale, y_scale)
     if jnp.issubdtype(y_zero.dtype, jnp.integer):
         return _saturated(steps, offset, y_zero.dtype)
     return convert(jnp, steps + offset, y_zero.dtype, 1)

@@ -88,6 +88,11 @@ def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
 @lowers("TopK", known=["k"])
 def top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
     rows = jnp.moveaxis(x, axis, -1)
+    if not 0 <= k.item() <= rows.shape[-1]:
+        raise ValueError(f"k must be between 0 and the axis's size, {rows.shape[-1]}; found {k.item()}")
+    if not rows.size or not k.item():  # XLA's GPU compiler would kill the process
+        nothing = jnp.moveaxis(rows[..., : k.item()], -1, axis)
+        return nothing, jnp.zeros(nothing.shape, np.int64)
     keys = rows if largest else ~rows if is_integer(x) else -rows
     # XLA ranks -0 below 0, but they are a tie, which goes to the lower index.
     _, indices = jax.lax.top_k(jax.lax.stop_gradient(jnp.where(keys == 0, 0, keys)), k.item())

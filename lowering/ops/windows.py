@@ -78,9 +78,7 @@ class Window:
         """This window with the padding that `ceil_mode` adds. No window starts in the padding at the end."""
         padding = []
         for size, span, stride, (low, high) in zip(sizes, self.spans, self.strides, self.padding):
-            last = -(-(size + low + high - span) // stride) * stride
-            if last >= size + low:
-                last -= stride
+            last = min(-(-(size + low + high - span) // stride), (size + low - 1) // stride) * stride
             padding.append((low, max(last + span - size - low, 0)))
         return replace(self, padding=tuple(padding))
 
