@@ -5,6 +5,6 @@ a batch, and `packing` and `cropping` rewrite the graph for a plan.
 """
 
 from .packing import EliminateDeadRows
-from .planning import Plan, RowPlanner
+from .planning import Need, RowPlanner
 
-__all__ = ["EliminateDeadRows", "Plan", "RowPlanner"]
+__all__ = ["EliminateDeadRows", "Need", "RowPlanner"]

@@ -11,9 +11,6 @@ from . import masks
 from .formulas import Value
 from .liveness import Liveness
 
-# Room above the batch's mean length, so that its longest sequence seldom decides the bucket.
-_HEADROOM = 1.5
-
 # For the nodes of some attentions, by their first outputs: how many queries and keys to keep.
 Crops = tuple[tuple[tuple[str, ...], tuple[int, ...]], ...]
 
@@ -112,20 +109,15 @@ def _projections_reading(tensor: Tensor, outputs: Collection[Tensor]) -> frozens
 
 
 def _lengths(shape: tuple[int, int], live: np.ndarray, *unused: np.ndarray) -> np.ndarray:
-    queries = _bucket(live.any(-1), shape[0])
+    queries = _end(live.any(-1), shape[0])
     # Dead queries keep their keys too: a softmax over none would put NaN into the gradient of the values.
-    keys = max(_bucket(~mask[..., :queries, :].all(-2), shape[1]) for mask in unused)
+    keys = max(_end(~mask.all(-2), shape[1]) for mask in unused)
     return np.array([queries, keys])
 
 
-def _bucket(needed: np.ndarray | np.bool, size: int) -> int:
-    """A length of the form 2^k or 3 * 2^k that covers all that is needed along the last axis."""
-    ends = (needed * np.arange(1, size + 1)).max(-1)
-    if ends.max() <= 1:
-        return 1
-    length = max(int(ends.max()), int(_HEADROOM * ends.mean()))
-    power = 1 << (length - 1).bit_length()
-    return min(size, power * 3 // 4 if length <= power * 3 // 4 else power)
+def _end(needed: np.ndarray | np.bool, size: int) -> int:
+    """The length that covers all that is needed along the last axis."""
+    return max(int((needed * np.arange(1, size + 1)).max()), 1)
 
 
 def crop(model: Model, crops: Crops) -> None:

@@ -16,6 +16,7 @@ class Formula:
     """An array that depends on the batch."""
 
     slot: int
+    questions: frozenset[int]
 
 
 # An array that is the same for every batch, or a formula for one that is not.
@@ -71,7 +72,9 @@ class Formulas:
 
     def _add(self, function: Callable[..., np.ndarray] | None, arguments: Sequence[Any]) -> Formula:
         self._steps.append((function, arguments))
-        return Formula(len(self._steps) - 1)
+        slot = len(self._steps) - 1
+        asked = (each for argument in arguments if isinstance(argument, Formula) for each in argument.questions)
+        return Formula(slot, frozenset(asked if function else [slot]))
 
 
 def _identity(function: Callable[..., Any], arguments: Sequence[Any]) -> Hashable:

@@ -1,48 +1,43 @@
-"""Plans which rows of a batch to compute, from masks that are worked out on the host."""
+"""Measures which rows of a batch must be computed, from masks that are worked out on the host."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...graph import Model, Tensor
+from ...graph import Model
 from ...graph.order import needed_for
 from ...lowering import Target
 from ...lowering.tracing.context import Trace, tracing
 from ...lowering.tracing.interpreter import Interpreter
-from ...passes.rows import Plan, RowPlanner
-from ..cache import Cache
-
-# A plan, or None to compute every row, and the inputs that it adds.
-Planned = tuple[Plan | None, Mapping[str, np.ndarray]]
-# Planning takes as long as a small model's run, and masks repeat, above all in short batches.
-_MAX_REMEMBERED = 128
+from ...passes import Pass
+from ...passes.rows import EliminateDeadRows, Need, RowPlanner
 
 
-class BatchPlanner:
-    """Computes a batch's masks through the ops' own rules."""
+class BatchPlanner(RowPlanner):
+    """Computes a batch's masks through the ops' own rules.
 
-    def __init__(self, model: Model, min_saved_flops: float) -> None:
-        self._planner = RowPlanner(model, min_saved_flops)
-        self._nodes = needed_for(model.graph.nodes, self._planner.questions)
+    Any capacities between a batch's `need(inputs).sizes` and `limits` serve it exactly.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._nodes = needed_for(model.graph.nodes, self.questions)
         self._interpreter = Interpreter(model, on_host=set(self._nodes))
-        read = {*self._planner.questions, *(tensor for node in self._nodes for tensor in node.inputs)}
+        read = {*self.questions, *(tensor for node in self._nodes for tensor in node.inputs)}
         self._inputs = [tensor for tensor in model.required_inputs if tensor in read]
-        self._remembered: Cache[Planned] = Cache(_MAX_REMEMBERED)
-        self._distinct: Cache[Plan] = Cache(_MAX_REMEMBERED)
 
-    def plan(self, inputs: Mapping[str, Any]) -> Planned:
+    def need(self, inputs: Mapping[str, Any]) -> Need | None:
+        """What a batch needs, or None if its masks are abstract."""
         if any(isinstance(inputs[tensor.name], jax.ShapeDtypeStruct | jax.core.Tracer) for tensor in self._inputs):
-            return None, {}
+            return None
         values = {tensor: np.asarray(inputs[tensor.name]) for tensor in self._inputs}
-        digest = hashlib.sha256(b"".join(value.tobytes() for value in values.values())).digest()
-        return self._remembered.get(digest, lambda: self._plan(values))
-
-    def _plan(self, values: dict[Tensor, np.ndarray]) -> Planned:
         with tracing(Trace(Target())):
             self._interpreter.run(self._nodes, values)
-        if (planned := self._planner.plan({t: np.asarray(values[t]) for t in self._planner.questions})) is None:
-            return None, {}
-        return self._distinct.get(planned[0], lambda: planned[0]), planned[1]
+        return self.measure({tensor: np.asarray(values[tensor]) for tensor in self.questions})
+
+    def passes(self, capacities: Sequence[int]) -> list[Pass]:
+        """The passes that pack the static model to these capacities."""
+        plan = self.plan(capacities)
+        return [] if plan is None else [EliminateDeadRows(plan)]

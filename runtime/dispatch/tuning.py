@@ -17,7 +17,6 @@ from ...passes import ChannelsLast, FuseAttention, Gradient, Pass, Pipeline, Wid
 from ...passes.cpu.loop_over_batch import LoopOverBatch
 from ...passes.cpu.trim_activations import TrimActivations
 from ...passes.prepare_weights import PrepareWeights
-from ...passes.rows import EliminateDeadRows, Plan
 from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES
 from .batch_planner import BatchPlanner
@@ -119,19 +118,24 @@ class Tuner:
         programs: Cache[Program] = Cache(MAX_EXECUTABLES)
         work = sum(flops(node) for node in static.graph.nodes if is_static(node))
         may_pack = self._has_one_device and work > self._tuning.min_saved_flops
-        planner = BatchPlanner(static, self._tuning.min_saved_flops) if may_pack else None
+        planner = BatchPlanner(static) if may_pack else None
 
         def choose(inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
             if planner is None:  # the same object, which tells that the choice did not depend on the values
-                return programs.get(None, lambda: self._program(static, None)), inputs
-            plan, rows = planner.plan(inputs)
-            return programs.get(plan, lambda: self._program(static, plan)), {**inputs, **rows}
+                return programs.get(None, lambda: self._program(static, [])), inputs
+            need = planner.need(inputs)
+            wanted = planner.rounded([1 << (size - 1).bit_length() for size in need.sizes]) if need else planner.limits
+            if need is None or work - planner.flops(wanted) <= max(self._tuning.min_saved_flops, 0.05 * work):
+                return programs.get(None, lambda: self._program(static, [])), {**inputs}
+            return programs.get(wanted, lambda: self._program(static, planner.passes(wanted))), {
+                **inputs,
+                **need.feed(wanted),
+            }
 
         return choose
 
     @collector_paused()
-    def _program(self, static: Model, plan: Plan | None) -> Program:
-        packing = [] if plan is None else [EliminateDeadRows(plan)]
+    def _program(self, static: Model, packing: Sequence[Pass]) -> Program:
         tuning, finish = self._tuning, self._finish.passes
         alone = [*tuning.on_one_device, *(() if finish else tuning.for_inference)] if self._has_one_device else []
         # A user's own late passes, such as Recompute, have the last word.
