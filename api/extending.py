@@ -12,7 +12,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def lowers(
-    *kinds: str, known: Iterable[str] = (), hints: Iterable[str] = (), differentiable: bool = False
+    *kinds: str,
+    known: Iterable[str] = (),
+    hints: Iterable[str] = (),
+    differentiable: bool = False,
+    platform: str | None = None,
+    when: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Registers a JAX function as the lowering of ops, named "com.example.MyOp", or "Relu" in the default domain.
 
@@ -24,6 +29,9 @@ def lowers(
             cut there.
         hints: Inputs that arrive as NumPy arrays when they happen to be known.
         differentiable: Take the gradient from `jax.vjp` of the function. Only Suture can run such a gradient graph.
+        platform: "cpu" or "gpu". Elsewhere the op keeps the rule that it has.
+        when: Takes the inputs and attributes, and tells from their shapes and types whether to use the function.
+            Where it does not, the op keeps the rule that it has.
 
     Example:
         @suture.lowers("com.example.Cube", differentiable=True)
@@ -35,7 +43,7 @@ def lowers(
     _check_names("lowers", kinds)
 
     def register(function: Function) -> Function:
-        lowering.lowers(*kinds, known=known, hints=hints)(function)
+        lowering.lowers(*kinds, known=known, hints=hints, platform=platform, when=when)(function)
         rewrites.keep(*kinds)
         if differentiable:
             registry.generic_gradient(*kinds)

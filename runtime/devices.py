@@ -70,7 +70,7 @@ def choose_device(device: str | Device | None) -> Device:
 def target_for(device: Device, precision: str) -> Target:
     if precision not in PRECISIONS:
         raise OptionError(f"precision must be one of {', '.join(PRECISIONS)}; found {precision!r}")
-    return Target(device.platform, precision)
+    return Target.of(device, precision)
 
 
 def put(values: Any, device: Device) -> Any:

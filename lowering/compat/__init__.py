@@ -6,8 +6,6 @@ from typing import Any
 
 import jax
 
-from .internals import has_cudnn
-
 JAX_VERSION = jax.__version_info__[:2]
 # On a CPU, later versions take several times as long over a product with one row as over one with two.
 HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
@@ -47,12 +45,6 @@ def compile_lowered(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax
             raise
     # A small loop holds a barrier, which the emitter that makes one kernel of such a loop does not know.
     return lowered.compile(options | {_DISABLED_PASSES: f"{options[_DISABLED_PASSES]},small-while-loop-hoisting"})
-
-
-def has_cudnn_attention() -> bool:
-    """Whether the full CUDA plugin is there, and the card, if one is in use, is an Ampere or later."""
-    cards = [device for device in jax.local_devices() if device.platform == "gpu"]
-    return has_cudnn() and all(float(card.compute_capability) >= 8 for card in cards)
 
 
 def cudnn_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:

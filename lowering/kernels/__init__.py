@@ -1,6 +1,6 @@
-"""The lowerings of Suture's own ops, which passes put in place of standard ones. Importing a module registers them."""
+"""The lowerings of Suture's own ops, and each platform's cases of standard ones. Importing a module registers them."""
 
 from . import attention, rows
-from .cpu import channels_last, winograd
+from .cpu import channels_last, convolution, products, softmax, winograd
 
-__all__ = ["attention", "channels_last", "rows", "winograd"]
+__all__ = ["attention", "channels_last", "convolution", "products", "rows", "softmax", "winograd"]

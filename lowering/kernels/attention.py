@@ -80,8 +80,7 @@ def _softmax_jvp(guarded: bool, dtype: np.dtype, primals: tuple[Array], tangents
 def suits_cudnn(q: Array, k: Array, v: Array, needs_even_lengths: bool) -> bool:
     size = q.shape[-1]
     return (
-        current().target.platform == "gpu"
-        and compat.has_cudnn_attention()
+        current().target.has_cudnn_attention
         and q.dtype.name in ("float16", "bfloat16")
         and q.ndim in (3, 4)
         and size == v.shape[-1] <= _MAX_CUDNN_HEAD_SIZE

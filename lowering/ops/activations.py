@@ -6,14 +6,12 @@ import math
 import jax
 import jax.numpy as jnp
 
-from ..kernels.cpu.fusion_barriers import unfused
 from ..registry import lowers
-from ..tracing.context import Array, current
+from ..tracing.context import Array
 from .numerics import first_extreme, rounds_once
 
 # Over a vocabulary the careful sum would put two more copies of the logits in memory.
 _MAX_CAREFUL_SUM = 4096
-_MAX_FUSED_ROW = 1024
 
 
 @lowers("Relu")
@@ -80,7 +78,7 @@ def softplus(x: Array) -> Array:
 @lowers("Softmax")
 @rounds_once
 def softmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.softmax(_apart(x, axis), axis) if x.size else x
+    return jax.nn.softmax(x, axis) if x.size else x
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
@@ -99,15 +97,7 @@ def _log_total_tangent(axis: int, primals: tuple[Array], tangents: tuple[Array])
     return total, (jnp.exp(primals[0] - total) * tangents[0]).sum(axis, keepdims=True)
 
 
-def _apart(x: Array, axis: int) -> Array:
-    """A CPU makes a product and its rows' maxima one kernel, which is twice as slow as two where the rows are long."""
-    trace = current()
-    is_slow = trace.target.platform == "cpu" and x.shape[axis] > _MAX_FUSED_ROW
-    return unfused(x, is_nested=bool(trace.nesting)) if is_slow else x
-
-
 def below_peak(x: Array, axis: int) -> Array:
-    x = _apart(x, axis)
     return x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
 
 

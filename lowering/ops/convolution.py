@@ -10,50 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..registry import lowers
-from ..tracing.context import Array, current
-from .numerics import per_channel, widened
+from ..tracing.context import Array
+from .numerics import per_channel
 from .windows import Window, halves
 
 
-def _is_pointwise(window: Window) -> bool:
-    return math.prod(window.shape) == 1 and not any(low or high for low, high in window.padding)
-
-
-def _pointwise(x: Array, w: Array, strides: Sequence[int]) -> Array:
-    """A 1x1 convolution as a matrix product, for which XLA has much better CPU kernels."""
-    x = jax.lax.slice(x, [0] * x.ndim, x.shape, (1, 1, *strides))
-    rows, columns = w.reshape(w.shape[:2]), jax.lax.collapse(x, 2)
-    if columns.shape[2] > columns.shape[1]:  # copying the weights for each example beats transposing the images
-        y = jnp.einsum("noc,ncs->nos", jnp.broadcast_to(rows, (len(x), *rows.shape)), columns)
-    else:
-        y = jnp.einsum("oc,ncs->nos", rows, columns)
-    return y.reshape(len(x), len(w), *x.shape[2:])
-
-
-def _depthwise(x: Array, w: Array, window: Window) -> Array:
-    """A convolution of each channel alone, as a weighted sum of shifted images. XLA's CPU kernel is far slower."""
-    views = window.views(widened(x), 0)
-    y: Array = sum(view * per_channel(w[:, 0, *tap], x) for tap, view in views.items())
-    return y.astype(x.dtype)
-
-
-@lowers("Conv")
-def conv(x: Array, w: Array, bias: Array = None, *, group: int = 1, kernel_shape: Any = None, **geometry: Any) -> Array:
+def conv_window(x: Array, w: Array, *, group: int = 1, kernel_shape: Any = None, **geometry: Any) -> Window:
+    """The window of a Conv whose operands fit each other."""
     window = Window.over(x.shape[2:], w.shape[2:], **geometry)
     if x.shape[1] != w.shape[1] * group:
         raise ValueError(f"expected {w.shape[1] * group} input channels, found {x.shape[1]}")
     if 0 in window.output_sizes(x.shape[2:]):
         raise ValueError(f"the kernel spans {window.spans}, which is more than the padded input")
-    on_cpu = current().target.platform == "cpu"
-    if on_cpu and group == 1 and _is_pointwise(window):
-        y = _pointwise(x, w, window.strides)
-    elif on_cpu and group == len(w) == x.shape[1] and window.is_small:
-        y = _depthwise(x, w, window)
-    else:
-        y = jax.lax.conv_general_dilated(
-            x, w, window.strides, window.padding, rhs_dilation=window.dilations, feature_group_count=group
-        )
+    return window
+
+
+def with_bias(y: Array, bias: Array) -> Array:
     return y if bias is None else y + per_channel(bias, y)
+
+
+@lowers("Conv")
+def conv(x: Array, w: Array, bias: Array = None, *, group: int = 1, **geometry: Any) -> Array:
+    window = conv_window(x, w, group=group, **geometry)
+    y = jax.lax.conv_general_dilated(
+        x, w, window.strides, window.padding, rhs_dilation=window.dilations, feature_group_count=group
+    )
+    return with_bias(y, bias)
 
 
 def _pad_spatial(x: Array, widths: Sequence[tuple[int, int, int]]) -> Array:
@@ -101,7 +83,7 @@ def conv_transpose(
         wanted, starts = (full - np.sum(window.padding, 1)).tolist(), [low for low, _ in window.padding]
     y = _spread(x, w, window, group)
     y = _pad_spatial(y, [(-start, start + size - has, 0) for start, size, has in zip(starts, wanted, y.shape[2:])])
-    return y if bias is None else y + per_channel(bias, y)
+    return with_bias(y, bias)
 
 
 @lowers("Col2Im", known=["image_shape", "block_shape"])

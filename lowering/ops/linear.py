@@ -1,13 +1,10 @@
 """Matrix products."""
 
-import jax
 import jax.numpy as jnp
 
 from ..registry import lowers
-from ..tracing.context import Array, current
+from ..tracing.context import Array
 from .numerics import rounds_once
-
-_FEW_ROWS = 32
 
 
 @lowers("MatMul")
@@ -20,15 +17,14 @@ def gemm(
     a: Array, b: Array, c: Array = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Array:
     rows = a.mT if transA and a.ndim > 1 else a
-    y = _scaled(_times_transposed(rows, b) if transB else matmul(rows, b), alpha)
-    return (y if c is None or beta == 0 else y + jnp.broadcast_to(_scaled(c, beta), y.shape)).astype(a.dtype)
+    # For a single row, XLA would carry out a transpose that is written as one.
+    y = jnp.inner(rows, b) if transB else matmul(rows, b)
+    return finish_gemm(y, c, alpha, beta).astype(a.dtype)
 
 
-def _times_transposed(rows: Array, matrix: Array) -> Array:
-    if current().target.platform == "cpu" and rows.ndim == 2 and 1 < len(rows) <= _FEW_ROWS < min(matrix.shape) // 8:
-        # XLA repacks a product's right side in each call, so the small operand goes there.
-        return jax.lax.optimization_barrier(matrix @ jax.lax.optimization_barrier(rows.T)).T
-    return jnp.inner(rows, matrix)  # for a single row, XLA would carry out a transpose that is written as one
+def finish_gemm(product: Array, c: Array, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    y = _scaled(product, alpha)
+    return y if c is None or beta == 0 else y + jnp.broadcast_to(_scaled(c, beta), y.shape)
 
 
 def _scaled(x: Array, factor: float) -> Array:

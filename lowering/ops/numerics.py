@@ -46,7 +46,7 @@ def rounds_once(rule: Callable[..., Array]) -> Callable[..., Array]:
 def exact_quotient(a: Array, b: Array) -> Array:
     """`a / b`, rounded as IEEE 754 says, for where the last bit decides which integer is nearest."""
     dtype = jnp.result_type(a, b)
-    if current().target.platform == "cpu" or dtype == np.float64:
+    if current().target.divides_exactly or dtype == np.float64:
         return a / jnp.where(a == a, b, a)  # XLA would multiply by the reciprocal of a constant or broadcast divisor
     # A GPU's float32 division is approximate. Without the explicit rounding, LLVM narrows this one to it again.
     wide = a.astype(np.float64) / b.astype(np.float64)

@@ -9,10 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from ...graph import dtypes
-from ..registry import lowers
+from ..registry import lower, lowers
 from ..tracing.context import Array, current
 from .casts import convert
-from .convolution import conv
 from .numerics import exact_quotient, per_channel
 
 # How many products of two 8-bit differences float32 can add up without rounding.
@@ -94,7 +93,7 @@ def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, list[int]]:
 
 
 def _int8_product(a: Array, b: Array) -> Array:
-    if current().target.platform != "cpu" and a.shape[-1] == b.shape[-2] < _MIN_GPU_INNER_SIZE:
+    if not current().target.has_short_int8_products and a.shape[-1] == b.shape[-2] < _MIN_GPU_INNER_SIZE:
         return (a[..., None].astype(jnp.int32) * b[..., None, :, :].astype(jnp.int32)).sum(-2, jnp.int32)
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
@@ -140,10 +139,10 @@ def conv_integer(x: Array, w: Array, x_zero: Array = None, w_zero: Array = None,
     x, w = _centred(x, x_zero), _centred(w, None if w_zero is None else w_zero.reshape(-1, *[1] * (w.ndim - 1)))
     step = _EXACT_TERMS // math.prod(w.shape[2:])
     if not step:
-        return jnp.round(conv(x.astype(jnp.float64), w.astype(jnp.float64), **attrs)).astype(jnp.int32)
+        return jnp.round(lower("Conv", x.astype(jnp.float64), w.astype(jnp.float64), **attrs)).astype(jnp.int32)
     groups = x.reshape(len(x), attrs.get("group", 1), w.shape[1], *x.shape[2:])
     parts = (
-        conv(jax.lax.collapse(groups[:, :, start : start + step], 1, 3), w[:, start : start + step], **attrs)
+        lower("Conv", jax.lax.collapse(groups[:, :, start : start + step], 1, 3), w[:, start : start + step], **attrs)
         for start in range(0, w.shape[1], step)
     )
     return sum(jnp.round(part).astype(jnp.int32) for part in parts)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...graph import Node
 from ...graph.errors import InputError
+from ..compat import internals
 
 # A JAX array or tracer, or a NumPy array where the value is known while tracing.
 Array = Any
@@ -20,10 +21,48 @@ MAX_KNOWN_SIZE = 1 << 24
 
 @dataclass(frozen=True)
 class Target:
-    """What an executable is being traced for."""
+    """What an executable is being traced for. Rules ask this, and never the devices of the machine that compiles.
+
+    Attributes:
+        compute_capability: That of an NVIDIA card, such as 9.0; zero for any other device.
+        has_cudnn: Whether the executable may call cuDNN's own operations.
+    """
 
     platform: str = "cpu"
     precision: str = "float32"
+    compute_capability: float = 0
+    has_cudnn: bool = False
+
+    @classmethod
+    def of(cls, device: Any, precision: str) -> "Target":
+        """For a device that is there, or one that is only compiled for."""
+        capability = str(getattr(device, "compute_capability", ""))
+        if not capability[:1].isdecimal():  # AMD's is a name
+            return cls(device.platform, precision)
+        return cls(device.platform, precision, float(capability), internals.has_cudnn())
+
+    @property
+    def has_cudnn_attention(self) -> bool:
+        return self.has_cudnn and self.compute_capability >= 8
+
+    @property
+    def has_streams(self) -> bool:
+        return self.platform == "gpu"
+
+    @property
+    def divides_exactly(self) -> bool:
+        """Whether a float32 quotient is correctly rounded."""
+        return self.platform == "cpu"
+
+    @property
+    def has_short_int8_products(self) -> bool:
+        """Whether an int8 product is right however short its inner axis."""
+        return self.platform == "cpu"
+
+    @property
+    def needs_fusion_barriers(self) -> bool:
+        """Whether XLA copies cheap ops into each of their readers without limit."""
+        return self.platform == "cpu"
 
 
 @dataclass

@@ -54,7 +54,7 @@ class Interpreter:
             raise refusal(node, [values.get(tensor) for tensor in node.inputs], error) from error
         finally:
             trace.node, trace.nesting = outer
-        if node in self._fusion_ends and trace.target.platform == "cpu":
+        if node in self._fusion_ends and trace.target.needs_fusion_barriers:
             results = [unfused(results[0], is_nested=bool(trace.nesting)), *results[1:]]
         values.update(zip(node.outputs, results))
 
@@ -128,7 +128,10 @@ def _rule_for(node: Node, operands: Sequence[Any]) -> Rule | None:
         position, rule = TRACED_RULES[node.kind]
         if position < len(operands) and is_traced(operands[position]):
             return rule
-    return RULES.get(node.kind)
+    general = RULES.get(node.kind)
+    if general is None or not general.cases or (general.runs_on_host and _are_known(operands)):
+        return general
+    return general.chosen(operands, {k: v.values if isinstance(v, Constant) else v for k, v in node.attrs.items()})
 
 
 def _apply(rule: Rule, operands: Sequence[Any], attrs: dict[str, Any], must_be_known: bool) -> tuple[Any, ...]:

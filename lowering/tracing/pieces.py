@@ -58,7 +58,7 @@ def trace_piece(
     checks: list[Check] = []
     with tracing(Trace(target, key, checks, has_host=True)):
         position, need = stretch.start, None
-        if target.platform == "gpu" and schedule is program.schedule and stretch.is_whole:
+        if target.has_streams and schedule is program.schedule and stretch.is_whole:
             position = _try_with_streams(program, values)
         while position < stretch.end and not (need := _try(program, schedule, position, values, answers)):
             position += 1

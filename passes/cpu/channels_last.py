@@ -8,6 +8,7 @@ import numpy as np
 
 from ...graph import Builder, Model, Node, Tensor, dtypes, prune, rewrite
 from ...graph.filter_forms import TO_WINOGRAD
+from ...graph.normalize.rewrites.registry import KEPT
 from ...graph.traits import ELEMENTWISE, REDUCTIONS, is_static, mixed_axes, sizes
 from ..gradients.registry import generic_gradient
 from ..pipeline.base import Pass
@@ -41,7 +42,7 @@ class _Mover:
         self._moved: dict[Tensor, Tensor] = {}
 
     def move(self, b: Builder, node: Node) -> list[Tensor] | None:
-        if node not in self._main or not is_static(node):
+        if node not in self._main or node.kind in KEPT or not is_static(node):
             return None
         if node.kind == "Conv":
             results = [self._conv(b, node)] if dtypes.is_float(node.outputs[0].dtype) else None

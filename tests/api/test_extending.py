@@ -8,8 +8,12 @@ import pytest
 import suture
 from suture import passes
 from suture.graph.normalize.rewrites import registry as rewrites
+from suture.lowering import Program, Target
 from suture.lowering import registry as lowerings
 from suture.passes.gradients import registry as gradients
+from suture.runtime.compile.compiler import Compiler
+from suture.runtime.devices import choose_device
+from suture.runtime.dispatch.execution import execute
 from tests.support import normal, parse, run_onnxruntime
 
 X, W, COTANGENT = normal(5, 4), normal(4, 3), normal(5, 3)
@@ -78,3 +82,46 @@ def test_a_gradient_takes_the_place_of_a_rewrites_and_leaves_its_values():
 def test_a_decorator_with_no_op_says_what_it_needs(name):
     with pytest.raises(suture.SutureError, match="expected the names of ops"):
         getattr(suture, name)(cube)
+
+
+def run_on(platform, model):
+    """Traces for `platform`, and runs the result on the CPU."""
+    compiler = Compiler(choose_device("cpu"), Target(platform))
+    return execute(compiler, Program(suture.load(model)), {"w": W}, {"x": X})["y"]
+
+
+def test_the_newest_case_that_applies_is_used_and_else_the_general_rule():
+    suture.lowers("com.example.Cube")(cube)
+    suture.lowers("com.example.Cube", platform="gpu")(lambda x, *, scale: x + scale)
+    suture.lowers("com.example.Cube", when=lambda x, *, scale: scale > x.shape[1])(lambda x, *, scale: x - scale)
+    small, large = model_with("com.example.Cube<scale=2.0>"), model_with("com.example.Cube<scale=4.0>")
+    np.testing.assert_allclose(run_on("cpu", small), 2 * (X @ W) ** 3, rtol=1e-4)
+    np.testing.assert_allclose(run_on("gpu", small), X @ W + 2, atol=1e-5)
+    for platform in ("cpu", "gpu"):
+        np.testing.assert_allclose(run_on(platform, large), X @ W - 4, atol=1e-5)
+
+
+def test_a_general_rule_takes_the_place_of_the_cases_too():
+    suture.lowers("Conv")(lambda x, w: x)
+    model = parse("g (float[1,2,3,3] x) => (float[1,2,3,3] y) { y = Conv(x, w) }", w=normal(2, 2, 1, 1))
+    x = normal(1, 2, 3, 3)
+    np.testing.assert_array_equal(suture.compile(model, device="cpu", pipeline="")({"x": x})["y"], x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("com.example.Cube", {"platform": "gpu"}, "no general rule"),
+        ("Relu", {"platform": "cuda"}, "cpu, gpu.*'cuda'"),
+        ("Relu", {"when": True}, "must be a function"),
+        ("Relu", {"platform": "cpu", "known": ["x"]}, "shares the general rule's known"),
+    ],
+)
+def test_a_case_that_could_never_work_is_refused(kind, options, message):
+    with pytest.raises(suture.SutureError, match=message):
+        suture.lowers(kind, **options)(cube)
+
+
+def test_a_target_has_the_capabilities_of_the_card_that_is_compiled_for(h100):
+    assert Target.of(h100.device, "float32").compute_capability == 9
+    assert not Target.of(choose_device("cpu"), "float32").has_cudnn_attention

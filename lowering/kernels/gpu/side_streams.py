@@ -35,7 +35,7 @@ class Streams:
 
     def run(self, nodes: Sequence[Node], values: Values) -> None:
         """Adds the nodes' outputs to `values`. Of a tensor that stays inside a branch, only the type can be used."""
-        if not self._has_plan or current().target.platform != "gpu":
+        if not self._has_plan or not current().target.has_streams:
             return self._interpreter.run(nodes, values)
         for phase in phases(nodes):
             self._interpreter.run(phase.before, values)

@@ -10,7 +10,7 @@ import suture
 from benchmarks import graphs
 from benchmarks.h100 import IMAGES, MODELS, TEXT, compiled, op_by_op
 from suture.cli import app
-from suture.lowering import compat
+from suture.lowering.compat import internals
 from suture.lowering.kernels.gpu.side_streams import Streams
 from tests.support import normal, parse
 
@@ -109,7 +109,7 @@ def test_convolutions_are_channels_last_on_one_stream_by_default():
 
 @pytest.mark.parametrize("train", [False, True])
 def test_half_precision_attention_is_one_cudnn_call_each_way(train):
-    if not compat.has_cudnn_attention():
+    if not internals.has_cudnn():
         pytest.skip("needs jax-cuda13-plugin and nvidia-cudnn-cu13")
     calls = compiled(graphs.roberta(2, 1000), TEXT, train, precision="bfloat16").library_calls
     attention = {name.endswith("Backward"): count for name, count in calls.items() if "fmha" in name}
