@@ -9,6 +9,9 @@ import jax
 JAX_VERSION = jax.__version_info__[:2]
 # On a CPU, later versions take several times as long over a product with one row as over one with two.
 HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
+# On a CPU, the YNNPACK kernel for a reduction takes in the ops before it. It then drops a NaN from a maximum, and
+# gives garbage for a product or convolution whose second operand is one repeated value.
+HAS_FAULTY_REDUCTIONS = JAX_VERSION < (0, 12)
 
 _DISABLED_PASSES = "xla_disable_hlo_passes"
 
@@ -28,6 +31,10 @@ def compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
     if platform != "gpu":
         if JAX_VERSION < (0, 12):  # these drop an optimization barrier before they fuse and schedule
             options[_DISABLED_PASSES] = "cse_barrier_expander"
+        if HAS_FAULTY_REDUCTIONS:  # products and convolutions keep the library's kernels
+            options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(
+                f"LIBRARY_FUSION_TYPE_INDIVIDUAL_{kind}" for kind in ("DOT", "CONVOLUTION")
+            )
         return options
     if deterministic:
         # Without the second, 0.11 finds no deterministic kernel for a plain matrix product.

@@ -1,6 +1,6 @@
 """The lowerings of Suture's own ops, and each platform's cases of standard ones. Importing a module registers them."""
 
 from . import attention, rows
-from .cpu import channels_last, convolution, products, softmax, winograd
+from .cpu import channels_last, convolution, extremes, products, softmax, winograd
 
-__all__ = ["attention", "channels_last", "convolution", "products", "rows", "softmax", "winograd"]
+__all__ = ["attention", "channels_last", "convolution", "extremes", "products", "rows", "softmax", "winograd"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...graph import Node
 from ...graph.errors import InputError
-from ..compat import internals
+from ..compat import HAS_FAULTY_REDUCTIONS, internals
 
 # A JAX array or tracer, or a NumPy array where the value is known while tracing.
 Array = Any
@@ -26,12 +26,14 @@ class Target:
     Attributes:
         compute_capability: That of an NVIDIA card, such as 9.0; zero for any other device.
         has_cudnn: Whether the executable may call cuDNN's own operations.
+        is_callers: Whether a caller's `jax.jit` compiles it, without Suture's options for XLA.
     """
 
     platform: str = "cpu"
     precision: str = "float32"
     compute_capability: float = 0
     has_cudnn: bool = False
+    is_callers: bool = False
 
     @classmethod
     def of(cls, device: Any, precision: str) -> "Target":
@@ -58,6 +60,10 @@ class Target:
     def has_short_int8_products(self) -> bool:
         """Whether an int8 product is right however short its inner axis."""
         return self.platform == "cpu"
+
+    @property
+    def has_faulty_reductions(self) -> bool:
+        return HAS_FAULTY_REDUCTIONS and self.is_callers and self.platform == "cpu"
 
     @property
     def needs_fusion_barriers(self) -> bool:

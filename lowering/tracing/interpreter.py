@@ -13,7 +13,7 @@ from ...graph import Constant, Graph, Model, Node, Tensor, Variable
 from ...graph.errors import InputError, SutureError, UnsupportedError
 from ...graph.normalize.functions import instantiate, key_of, local_functions, standard_body
 from ...graph.schemas import draws
-from ..kernels.cpu.fusion_barriers import fusion_ends, unfused
+from ..kernels.cpu.fusion_barriers import apart_from_reductions, fusion_ends, unfused
 from ..registry import RULES, TRACED_RULES, Rule
 from .context import Array, check_host_size, current, in_iteration, is_known, is_traced, known
 
@@ -56,6 +56,8 @@ class Interpreter:
             trace.node, trace.nesting = outer
         if node in self._fusion_ends and trace.target.needs_fusion_barriers:
             results = [unfused(results[0], is_nested=bool(trace.nesting)), *results[1:]]
+        if trace.target.has_faulty_reductions:
+            results = apart_from_reductions(node, results)
         values.update(zip(node.outputs, results))
 
     def _lower(self, node: Node, values: Values, as_function: Callable[[Graph], "Body"] | None) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """A model as a function for JAX's own transformations."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     program = Program(simplified)
     if program.host_nodes:
         raise UnsupportedError(f"{program.host_nodes[0].label} runs on the host, outside JAX; use suture.compile")
-    target = target_for(choose_device(None), precision)
+    target = dataclasses.replace(target_for(choose_device(None), precision), is_callers=True)
     names = {tensor.name for tensor in parameters(simplified)}
     learned = [tensor for tensor in program.weights if tensor.name in names]
     with jax.enable_x64(True):

@@ -5,16 +5,30 @@ then add up all earlier layers again, and both the compile and the run would gro
 """
 
 from collections import Counter
+from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 
-from ....graph import Constant, Graph, Node, Tensor
+from ....graph import Constant, Graph, Node, Tensor, dtypes
 from ....graph.traits import ELEMENTWISE, RESHAPES
 from ...tracing.context import Array, is_traced
 
 _FUSED = (
     ELEMENTWISE | RESHAPES | {"BatchNormalization", "CastLike", "Concat", "Constant", "Expand", "Slice", "Transpose"}
 )
+_WRONG_IN_A_REDUCTION = {
+    "Conv",
+    "ConvTranspose",
+    "Einsum",
+    "Gemm",
+    "MatMul",
+    "Clip",
+    "HardSigmoid",
+    "Max",
+    "Min",
+    "Relu",
+}
 _MAX_SOURCES = 2
 _MAX_LENGTH = 32
 _MIN_NESTED_SIZE = 1 << 12
@@ -45,3 +59,13 @@ def unfused(value: Array, is_nested: bool) -> Array:
     if not is_traced(value) or (is_nested and value.size < _MIN_NESTED_SIZE):
         return value
     return jax.lax.optimization_barrier(value)
+
+
+def apart_from_reductions(node: Node, results: Sequence[Array]) -> Sequence[Array]:
+    """For a target with faulty reductions, which may be the caller's own and so cannot be changed.
+
+    XLA drops a barrier too early there. A rounding to the same type stays: loops fuse it, and the library cannot.
+    """
+    if node.kind not in _WRONG_IN_A_REDUCTION or not is_traced(y := results[0]) or not dtypes.is_float(y.dtype):
+        return results
+    return [jax.lax.reduce_precision(y, jnp.finfo(y.dtype).nexp, jnp.finfo(y.dtype).nmant)]

@@ -4,22 +4,29 @@ import math
 
 import numpy as np
 from onnx import helper
+from onnx.numpy_helper import from_array
 
 from tests.lowering.ops.support import describe, model_of
 
 
 class RandomGraph:
-    """All tracked tensors are float32 and of moderate size, so one tolerance fits every graph."""
+    """All tracked tensors are float32 and of moderate size, so one tolerance fits every graph.
 
-    def __init__(self, seed):
+    A `large` graph has tensors of tens of thousands of elements, which XLA hands to its library's kernels.
+    """
+
+    def __init__(self, seed, large=False):
         self.rng = np.random.default_rng(seed)
+        self.large = large
         self.opset = self.pick([11, 13, 17, 18, 21, 23])
         self.nodes, self.initializers, self.shapes, self.weights = [], {}, {}, []
-        self.feed = {f"x{k}": self.normal(self.rng.integers(1, 6, self.pick([2, 3, 4]))) for k in range(2)}
+        self.feed = {f"x{k}": self.normal(self.input_shape()) for k in range(2)}
         self.shapes |= {name: value.shape for name, value in self.feed.items()}
         for _ in range(self.rng.integers(6, 16)):
             x = self.pick(list(self.shapes)[-4:])
-            if (made := self.pick(STEPS)(self, x, self.shapes[x])) and math.prod(made[1]) <= 2000:
+            if (made := self.pick(STEPS)(self, x, self.shapes[x])) and math.prod(made[1]) <= (
+                200_000 if large else 2000
+            ):
                 self.shapes[made[0]] = tuple(map(int, made[1]))
         # Everything feeds the loss, so that there is a gradient to build.
         means = [self.add("ReduceMean", self.add("Sin", name), keepdims=0) for name in self.shapes]
@@ -30,6 +37,11 @@ class RandomGraph:
         self.model.graph.output.extend(describe(name, self.normal(self.shapes[name])) for name in outputs)
         for value in self.model.graph.input[: self.pick([0, 1, 2])]:
             value.type.tensor_type.shape.dim[0].dim_param = f"{value.name}_batch"
+
+    def input_shape(self):
+        if self.large:
+            return self.pick([(784, 64), (6, 4096), (4, 96, 48), (2, 32, 20, 20)])
+        return self.rng.integers(1, 6, self.pick([2, 3, 4]))
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -49,6 +61,15 @@ class RandomGraph:
         """Often equal to another weight, or to a neutral element, which is what passes look for."""
         values = self.pick([self.normal(shape) / 2] * 3 + [np.full(shape, fill, np.float32) for fill in (0, 1)])
         self.weights.append(self.constant(values))
+        return self.weights[-1]
+
+    def factor(self, inner, *shape):
+        """A product's weight. In a large graph it keeps the sums moderate, and may be one value that XLA can see."""
+        if not self.large:
+            return self.weight(*shape)
+        if self.pick([0, 1]):
+            return self.add("ConstantOfShape", list(map(int, shape)), value=from_array(np.float32([1 / inner])))
+        self.weights.append(self.constant(self.normal(shape) / np.float32(math.sqrt(inner))))
         return self.weights[-1]
 
     def add(self, op, *inputs, outputs=1, **attrs):
@@ -114,19 +135,23 @@ def layer_norm(g, x, shape):
 
 def reduce(g, x, shape):
     op, axis = g.pick(["ReduceMax", "ReduceMean", "ReduceSum", "ReduceL2"]), g.axis(shape)
+    if op == "ReduceSum" and g.large:
+        x = g.add("Mul", x, np.float32(1 / shape[axis]))
     keep = int(len(shape) == 1 or g.pick([0, 1]))
     y = g.with_axes(op, x, [axis], 13 if op == "ReduceSum" else 18, keepdims=keep)
     return y, replaced(shape, axis, *[1] * keep)
 
 
 def matmul(g, x, shape):
-    width = g.pick([1, 3, 8])
-    return g.add("Tanh", g.add("MatMul", x, g.weight(shape[-1], width))), replaced(shape, -1, width)
+    width = g.pick([1, 32, 64] if g.large else [1, 3, 8])
+    return g.add("Tanh", g.add("MatMul", x, g.factor(shape[-1], shape[-1], width))), replaced(shape, -1, width)
 
 
 def gemm(g, x, shape):
     flat = g.add("Flatten", x, axis=len(shape) - 1)
-    y = g.add("Gemm", flat, g.weight(4, shape[-1]), g.weight(4), transB=1, alpha=0.5, beta=g.pick([0.0, 1.0]))
+    y = g.add(
+        "Gemm", flat, g.factor(shape[-1], 4, shape[-1]), g.weight(4), transB=1, alpha=0.5, beta=g.pick([0.0, 1.0])
+    )
     return y, (math.prod(shape[:-1]), 4)
 
 
@@ -179,7 +204,8 @@ def pad(g, x, shape):
 def convolution(g, x, shape):
     if len(shape) > 2:
         kernel = [g.pick([1, 3])] * (len(shape) - 2)
-        y = g.add("Conv", x, g.weight(3, shape[1], *kernel), g.weight(3), pads=[size // 2 for size in kernel * 2])
+        filters = g.factor(shape[1] * math.prod(kernel), 3, shape[1], *kernel)
+        y = g.add("Conv", x, filters, g.weight(3), pads=[size // 2 for size in kernel * 2])
         y = g.add("BatchNormalization", y, *(g.weight(3) for _ in range(3)), np.float32([4, 9, 16]))
         return g.add("Tanh", y), replaced(shape, 1, 3)
 
@@ -189,6 +215,12 @@ def pool(g, x, shape):
         twos = [2] * (len(shape) - 2)
         y = g.add(g.pick(["MaxPool", "AveragePool"]), x, kernel_shape=twos, strides=twos, auto_pad="SAME_UPPER")
         return y, (*shape[:2], *((size + 1) // 2 for size in shape[2:]))
+
+
+def mean_of_product(g, x, shape):
+    """The product has no other reader, so XLA makes one kernel of both."""
+    y = g.add("MatMul", x, g.factor(shape[-1], shape[-1], 32))
+    return g.with_axes("ReduceMean", y, [0], 18), replaced(replaced(shape, -1, 32), 0, 1)
 
 
 def branch(g, x, shape):
@@ -202,5 +234,5 @@ def branch(g, x, shape):
 
 STEPS = [
     *(unary, binary, binary, quotient, repeated, masked, cast, clip, softmax, layer_norm, reduce, matmul, gemm),
-    *(transpose, reshape, expand, concat, split, slice_, gather, pad, convolution, pool, branch),
+    *(transpose, reshape, expand, concat, split, slice_, gather, pad, convolution, pool, mean_of_product, branch),
 ]

@@ -6,7 +6,7 @@ import pytest
 
 import suture
 from tests.lowering.ops.support import Fixed, integers, one_node, run
-from tests.support import normal, parse
+from tests.support import normal, parse, run_onnxruntime
 
 
 def compiled(model, feed):
@@ -98,3 +98,49 @@ def test_top_k_of_nothing(shape, k, expected):
 def test_top_k_of_more_than_there_is():
     with pytest.raises(suture.SutureError, match=r"TopK.*size, 0; found 1"):
         run("TopK", normal(3, 0), Fixed([1], np.int64), outputs=2)
+
+
+@either_way
+@pytest.mark.parametrize("fill", [0, 1])
+@pytest.mark.parametrize(
+    "product, shape, weight",
+    [
+        ("MatMul(x, k)", (784, 64), (64, 32)),
+        ("Gemm(x, k)", (784, 64), (64, 32)),
+        ('Einsum<equation="ij,jk">(x, k)', (784, 64), (64, 32)),
+        ("Conv(x, k)", (1, 64, 28, 28), (32, 64, 1, 1)),
+        ("Conv<strides=[2,2]>(x, k)", (1, 64, 28, 28), (32, 64, 3, 3)),
+    ],
+)
+def test_the_mean_of_a_product_with_one_repeated_value(execute, fill, product, shape, weight):
+    text = f"""g (float{list(shape)} x) => (float y) {{
+        k = ConstantOfShape<value = float[1] {{{fill}}}>(s) h = {product} y = ReduceMean<keepdims=0>(h) }}"""
+    model, feed = parse(text, s=weight), {"x": np.abs(normal(*shape))}
+    np.testing.assert_allclose(execute(model, feed)[0], run_onnxruntime(model, feed)["y"], 1e-4)
+
+
+def test_a_callers_own_mean_of_a_product_with_weights_that_it_closes_over():
+    model = parse("g (float[784,64] x) => (float[784,32] y) { y = MatMul(x, w) }", w=np.ones((64, 32), np.float32))
+    (apply, params), x = suture.to_jax(model), np.abs(normal(784, 64))
+    np.testing.assert_allclose(jax.jit(lambda x: apply(params, {"x": x})["y"].mean(0))(x), x.sum(1).mean(), 1e-4)
+
+
+@either_way
+@pytest.mark.parametrize(
+    "nodes, expected",
+    [
+        ("y = ReduceMax(x, a)", np.inf),
+        ("y = ReduceMin(x, a)", -np.inf),
+        ("y = GlobalMaxPool(x)", np.inf),
+        ("y = MaxPool<kernel_shape=[4096]>(x)", np.inf),
+        ("h = Relu(x) y = ReduceSum(h, a)", np.inf),
+        ("h = Min(x, z) y = ReduceSum(h, a)", -np.inf),
+        ("h = Clip(x, z, u) y = ReduceSum(h, a)", 4095),
+        ("h = HardSigmoid<alpha=1.0>(x) y = ReduceSum(h, a)", 4095),
+    ],
+)
+def test_a_long_reduction_keeps_a_nan_in_its_own_row(execute, nodes, expected):
+    x = np.ones((2, 1, 4096), np.float32)
+    x[0, 0, 1], x[1, 0, :2] = np.nan, (np.inf, -np.inf)
+    model = parse(f"g (float[2,1,4096] x) => (float[2,1,1] y) {{ {nodes} }}", a=[2], z=np.float32(0), u=np.float32(1))
+    np.testing.assert_array_equal(execute(model, {"x": x})[0].ravel(), [np.nan, expected])

@@ -13,7 +13,7 @@ SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ra
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_pass_changes_a_result(seed, tmp_path):
-    graph = RandomGraph(seed)
+    graph = RandomGraph(seed, large=seed % 3 == 0)
     expected = run_onnxruntime(graph.model, graph.feed)
 
     def assert_unchanged(outputs):
