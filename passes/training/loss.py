@@ -8,6 +8,7 @@ import numpy as np
 from ...graph import Builder, Model, Tensor, Variable, dtypes, infer_types, normalize
 from ...graph.errors import OptionError, suggestion
 from ..pipeline.base import Pass
+from .logits import ZIP_MAP, Logits
 
 
 def _squared_error(b: Builder, x: Tensor, y: Tensor) -> Tensor:
@@ -23,19 +24,25 @@ _ELEMENTWISE: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
 LOSSES = ("cross_entropy", *_ELEMENTWISE)
 
 
+def _may_be_float(tensor: Tensor) -> bool:
+    return tensor.dtype is None or dtypes.is_float(tensor.dtype)
+
+
 @dataclass
 class Loss(Pass):
     """Adds an input for the labels, and the mean loss as a scalar output.
 
     Args:
-        kind: "cross_entropy" or "binary_cross_entropy", both of logits; "mse" or "l1".
-        of: The output that is compared with the labels; by default "logits", or else the first.
+        kind: "cross_entropy" or "binary_cross_entropy"; "mse" or "l1". Where the output holds probabilities, as after
+            a Softmax or Sigmoid, the first two read the logits behind it.
+        of: The output that is compared with the labels; by default "logits", or else the first of floats.
         labels: The name of the new input.
         output: The name of the new output.
         weight: Multiplies the loss.
         ignore_index: The cross-entropy label that does not count.
         axis: The axis of the classes, for cross-entropy.
         shift: Compare each position's logits with the next position's label, as a causal language model needs.
+        as_logits: Takes the output itself as logits, whatever op makes it.
 
     Example:
         Pipeline([Loss("cross_entropy", of="logits"), Gradient(of="loss")])
@@ -49,6 +56,7 @@ class Loss(Pass):
     ignore_index: int = -100
     axis: int = -1
     shift: bool = False
+    as_logits: bool = False
 
     not_after = {"assign-streams": "the loss would have no stream"}  # noqa: RUF012
 
@@ -74,13 +82,19 @@ class Loss(Pass):
 
     def target(self, model: Model) -> Tensor:
         outputs = {tensor.name: tensor for tensor in model.graph.outputs}
-        name = self.of or ("logits" if "logits" in outputs else next(iter(outputs), ""))
+        floats = [name for name, tensor in outputs.items() if _may_be_float(tensor)]
+        name = self.of or ("logits" if "logits" in outputs else next(iter(floats or outputs), ""))
         if name not in outputs:
             hint = suggestion(name, outputs) or f" Its outputs are {list(outputs)}."
             raise OptionError(f"the model has no output {name!r} for the loss.{hint}")
-        if outputs[name].dtype is not None and not dtypes.is_float(outputs[name].dtype):
+        if not _may_be_float(outputs[name]):
             raise OptionError(f"the output {name!r} is {outputs[name].dtype}; name a float one with Loss(of=)")
         return outputs[name]
+
+    def scores(self, model: Model) -> Tensor:
+        """The `target`, or the tensor in it if scikit-learn has made a dict of each row."""
+        x = self.target(model)
+        return x.producer.inputs[0] if x.producer and x.producer.kind == ZIP_MAP else x
 
     def label_shape(self, output_shape: tuple[int | str | None, ...]) -> tuple[int | str | None, ...]:
         """The shape of the labels for an output of this shape."""
@@ -93,7 +107,7 @@ class Loss(Pass):
 
     def build(self, b: Builder) -> tuple[Tensor, Variable]:
         """Builds the loss on a model with inferred types, and adds its labels to the inputs. Returns both."""
-        x = self.target(b.model)
+        x = self.scores(b.model)
         dims = x.dims if x.dims is not None else x.shape and (None,) * len(x.shape)
         shape = None if dims is None else tuple(s if isinstance(s, int) else None for s in self.label_shape(dims))
         dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
@@ -101,9 +115,18 @@ class Loss(Pass):
         b.model.graph.inputs.append(labels)
         b.scope = "loss/"
         if self.classifies:
-            loss = self._cross_entropy(b, b.cast(x, dtype), labels, None if dims is None else len(dims))
-        else:  # reshaped, so that labels of another shape fail and do not broadcast
-            terms = _ELEMENTWISE[self.kind](b, b.cast(x, dtype), b.Reshape(labels, b.Shape(x), allowzero=1))
+            if dims and dims[self.axis] == 1:
+                raise OptionError(
+                    f"cross_entropy needs two classes or more, and the output {self.target(b.model).name!r} has one "
+                    f"on its axis {self.axis}; for a yes or no use binary_cross_entropy, and for a number mse"
+                )
+            x = b.cast(x, dtype) if self.as_logits else Logits(b, dtype).of_classes(x, self.axis)
+            loss = self._cross_entropy(b, x, labels, None if dims is None else len(dims))
+        else:
+            reads_logits = self.kind == "binary_cross_entropy" and not self.as_logits
+            x = Logits(b, dtype).of_each(x) if reads_logits else b.cast(x, dtype)
+            # Reshaped, so that labels of another size fail and do not broadcast.
+            terms = _ELEMENTWISE[self.kind](b, x, b.Reshape(labels, b.Shape(x), allowzero=1))
             loss = b.ReduceMean(terms, keepdims=0)
         return (loss if self.weight == 1 else b.Mul(loss, float(self.weight))), labels
 

@@ -74,6 +74,7 @@ class GraphCriterion:
             for term in terms
         ]
         self._keys = list(dict.fromkeys(term.labels for term in self.terms))
+        self._verified: set[Hashable] = set()
 
     def separate(self, inputs: Arrays, labels: Any) -> tuple[Arrays, Any]:
         if labels is not None and not isinstance(labels, Mapping):
@@ -105,11 +106,12 @@ class GraphCriterion:
         return None
 
     def check_shapes(self, inputs: Arrays, labels: Any, probe: Probe, *, thorough: bool) -> None:
+        # The graph checks their number. Their order is as right as it was in a batch whose axes were alike.
+        pattern = _label_axes(inputs, labels)
+        if not thorough and pattern in self._verified:
+            return
         for term, array in zip(self.terms, labels):
-            # The graph checks their number, and labels that are laid out like an input are in the right order.
-            if not thorough and any(np.shape(x)[: array.ndim] == array.shape for x in inputs.values()):
-                continue
-            output = probe()[str(term.of)]
+            output = as_scores(probe()[str(term.of)])
             expected = term.label_shape(output.shape)
             if _squeezed(array.shape) != _squeezed(expected):
                 hint = (
@@ -121,6 +123,7 @@ class GraphCriterion:
                     f"labels {term.labels!r}: expected the shape {list(expected)}, found {list(array.shape)} "
                     f"({term.kind} of the output {term.of!r}, which is {list(output.shape)}){hint}"
                 ) from None
+        self._verified.add(pattern)
 
     def count(self, inputs: Arrays, labels: Any) -> int:
         if len(self.terms) != 1 or self._outputs:
@@ -133,6 +136,20 @@ class GraphCriterion:
 
 def _as_list(loss: Any) -> list[Any]:
     return list(loss) if isinstance(loss, list | tuple) else [loss]
+
+
+def as_scores(output: Any) -> Any:
+    """An output as an array, where scikit-learn has made a dict of each row."""
+    return np.array([list(row.values()) for row in output]) if isinstance(output, list) else output
+
+
+def _label_axes(inputs: Arrays, labels: Sequence[Any]) -> Hashable:
+    """For each axis of the labels, the inputs' axes that are as long; failing those, its size."""
+    axes = [((name, axis), size) for name, x in inputs.items() for axis, size in enumerate(getattr(x, "shape", ()))]
+    return tuple(
+        tuple(tuple(axis for axis, length in axes if length == size != 1) or size for size in array.shape)
+        for array in labels
+    )
 
 
 def _squeezed(shape: Sequence[Any]) -> list[Any]:

@@ -85,6 +85,19 @@ def test_labels_are_checked():
         suture.Trainer(classifier(), "binary_cross_entropy").step(inputs, np.full((8, 3), -100))
 
 
+@pytest.mark.parametrize("kind", ["mse", "cross_entropy"])
+def test_labels_that_are_shaped_like_an_input_must_still_fit_the_output(kind):
+    text = "g (float[n, t, c] x) => (float[t, n, c] y) { h = Mul(x, w)\n y = Transpose<perm = [1, 0, 2]>(h) }"
+    trainer = suture.Trainer(parse(text, w=normal(3)), kind)
+    for x in (normal(2, 2, 3), normal(2, 5, 3)):  # the first cannot show which axis is which
+        like_input = x if kind == "mse" else x.argmax(-1)
+        y, labels = (x * normal(3)).swapaxes(0, 1), like_input.swapaxes(0, 1)
+        expected = optax.squared_error(y, labels) if kind == "mse" else xent(y, labels)
+        np.testing.assert_allclose(trainer.evaluate({"x": x}, labels), expected.mean(), rtol=1e-5)
+    with pytest.raises(suture.SutureError, match=r"expected the shape \[5, 2.*found \[2, 5"):
+        trainer.step({"x": x}, like_input)
+
+
 def two_heads():
     return parse(
         """heads (float[n, 4] x) => (float[n, 3] kind, float[n, 2] place, float penalty) {
