@@ -143,18 +143,30 @@ def adapters(model: Model) -> list[Constant]:
     return [tensor for name, tensor in model.initializers.items() if name.endswith(_SUFFIXES)]
 
 
+def adapter_scales(model: Model) -> list[float]:
+    """The values of `alpha / rank` in the model."""
+    return sorted({float(node.metadata[_SCALE]) for node in model.graph.all_nodes() if _SCALE in node.metadata})
+
+
 @dataclass
 class MergeLoRA(Pass):
     """Adds each adapter to its layer's weight, and removes it.
 
-    The adapter of a quantized layer stays a branch of the graph, since rounding would lose most of it.
+    An adapter stays a branch of the graph where rounding would spoil it: on a quantized layer, and on one in 16 bits
+    whose weights are too coarse for the change.
+
+    Args:
+        tolerance: The largest error that rounding to 16 bits may leave, as a share of the change's norm.
     """
+
+    tolerance: float = 0.02
 
     name = "merge-lora"
 
     def apply(self, model: Model) -> None:
         if not adapters(model):
             return
+        infer_types(model)
 
         def merge(b: Builder, node: Node) -> Tensor | None:
             if _SCALE not in node.metadata or (base := node.inputs[0].producer) is None:
@@ -165,6 +177,8 @@ class MergeLoRA(Pass):
             scale = float(node.metadata[_SCALE]) / base.attrs.get("alpha", 1.0)
             up, down = (factor.weight for factor in factors)
             merged = _MergedWeight(layer.weight.weight, layer.transposed, up, down, scale)
+            if not merged.survives(base.inputs[1].dtype or layer.weight.dtype, self.tolerance):
+                return None
             if _has_one_use(base.inputs[1]):
                 layer.weight.weight = merged
             else:  # a tied weight's other readers keep the old values
@@ -205,6 +219,16 @@ class _MergedWeight(Weight):
         self._scale = scale
 
     def load(self) -> np.ndarray:
-        base, up, down = (part.load() for part in self._parts)
-        change = self._scale * (up @ down)
-        return (base + (change if self._transposed else change.T)).astype(self.dtype)
+        return (self._parts[0].load() + self._change()).astype(self.dtype)
+
+    def survives(self, used_as: np.dtype, tolerance: float) -> bool:
+        """Whether the change outlasts the rounding to the weight's own type, and then to the one it is used as."""
+        if min(self.dtype.itemsize, used_as.itemsize) >= 4:
+            return True
+        before, after = (each.load().astype(used_as).astype(np.float32) for each in (self._parts[0], self))
+        change = self._change()
+        return bool(np.linalg.norm(after - before - change) <= tolerance * np.linalg.norm(change))
+
+    def _change(self) -> np.ndarray:
+        change = self._scale * (self._parts[1].load() @ self._parts[2].load())
+        return change if self._transposed else change.T

@@ -1,13 +1,14 @@
+import ml_dtypes
 import numpy as np
 import onnx
 import optax
 import pytest
 
 import suture
-from suture.passes import LoRA, Pipeline
+from suture.passes import LoRA, MergeLoRA, Pipeline
 from tests.runtime.training import models
 from tests.runtime.training.models import assert_close, batch, classifier
-from tests.support import normal, op_types, parse, run_onnxruntime
+from tests.support import normal, op_types, parse, relative_error, run_onnxruntime
 
 
 def test_adapters_follow_jax_and_save_alone_swap_and_merge(tmp_path):
@@ -84,6 +85,33 @@ def test_quantized_and_tied_layers(model):
     exported = suture.compile(trainer.to_model())(batch()[0])
     assert_close(exported, trainer.predict(batch()[0]), 1e-4)
     assert_close(run_onnxruntime(trainer.to_model(), batch()[0]), exported, 5e-2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "used", "size", "is_merged"),
+    [
+        ("float", "float", 1e-3, True),
+        ("bfloat16", "bfloat16", 1e-3, False),
+        ("float", "bfloat16", 1e-3, False),
+        ("float16", "float16", 1e-3, False),
+        ("float16", "float16", 0.3, True),
+    ],
+)
+def test_an_adapter_is_merged_only_if_rounding_keeps_it(stored, used, size, is_merged):
+    types = {"float": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+    to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(types[used]))
+    text = f"net ({used}[n, 16] x) => ({used}[n, 16] y) {{ v = Cast<to = {to}>(w)\n y = MatMul(x, v) }}"
+    base = normal(16, 16).astype(types[stored])
+    model = Pipeline([LoRA(rank=2)]).run(parse(text, w=base))
+    model.initializers["w.lora_B.weight"].values = up = normal(16, 2) * np.float32(size) * 4
+    change = (up @ model.initializers["w.lora_A.weight"].values).T
+    merged = Pipeline([MergeLoRA()]).run(model).initializers
+    if is_merged:
+        assert list(merged) == ["w"]
+        assert relative_error(merged["w"].values.astype(np.float32) - base, change) < 0.02
+    else:
+        assert_close({"w": merged["w"].values, "B": merged["w.lora_B.weight"].values}, {"w": base, "B": up}, 0)
+    assert list(Pipeline("merge-lora{tolerance=2}").run(model).initializers) == ["w"]
 
 
 def test_a_target_that_matches_nothing():
