@@ -12,6 +12,7 @@ import jax
 from ..graph.errors import OptionError, SutureError
 from ..lowering import Target
 from ..lowering.compat import internals
+from .forks import refuse_after_fork
 
 Device = Any  # jax.Device, which has no static type
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
@@ -28,6 +29,7 @@ class DeviceError(SutureError):
 
 def start_jax() -> None:
     """Starts JAX so that it takes GPU memory as it needs it, unless it is running or the user has said how."""
+    refuse_after_fork()
     with _starting:
         if internals.jax_has_started():
             return

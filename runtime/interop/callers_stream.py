@@ -10,6 +10,7 @@ import numpy as np
 
 from ...graph.errors import InputError, OptionError
 from ..devices import Device
+from ..forks import refuse_after_fork
 from . import foreign
 from .cuda_driver import Driver, driver_for
 
@@ -36,6 +37,7 @@ class Ordering:
 
         `out` holds the caller's buffers for some of the results, which must then be a dict.
         """
+        refuse_after_fork()
         handle = self._handle if stream is None else self._checked_handle(stream)
         if self._has_gpu and isinstance(inputs, Mapping):
             return self._run_on_gpu(run, inputs, handle, out or {})

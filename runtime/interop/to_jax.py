@@ -18,6 +18,7 @@ from ...lowering.tracing.context import NeedsValue, Trace, is_traced, tracing
 from ..defaults import pipeline_for
 from ..devices import choose_device, target_for
 from ..dispatch.inputs import check_array, check_inputs
+from ..forks import refuse_after_fork
 
 
 def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[..., dict[str, Any]], dict[str, Any]]:
@@ -46,6 +47,7 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     declared = {tensor.name: tensor for tensor in program.model.graph.inputs}
 
     def apply(params: Mapping[str, Any], inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
+        refuse_after_fork()
         if missing := [repr(tensor.name) for tensor in learned if tensor.name not in params]:
             raise InputError(f"params lacks {abridged(missing)}")
         was_cut = not jax.enable_x64.value
