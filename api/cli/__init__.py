@@ -5,6 +5,7 @@ import sys
 import typer
 
 from . import bench, compile, debug, inspect, opt, run, train
+from .interrupts import ending_on_ctrl_c
 
 app = typer.Typer(
     help="Run, differentiate and fine-tune ONNX models on JAX/XLA.",
@@ -17,6 +18,7 @@ for _command in (inspect.inspect, opt.opt, run.run, train.train, bench.bench, de
     app.command()(_command)
 
 
+@ending_on_ctrl_c()
 def main() -> None:
     try:
         app()

@@ -22,12 +22,16 @@ def opt(
       suture opt model.onnx --passes 'simplify,gradient{of=logits}' -o gradient.onnx
     """
     from ..graph import listing
+    from ..graph.io.loading import load
     from ..graph.io.saving import save
     from ..passes import Pipeline
     from ..passes.pipeline.dumps.folder import SUMMARY
+    from .destinations import check_destinations, files_of
 
     with working("Running the passes"):
-        result = Pipeline(passes or "").run(model, dump_dir)
+        source = load(model)
+        check_destinations(files_of(model, source), model=output, dump_dir=dump_dir)
+        result = Pipeline(passes or "").run(source, dump_dir)
         if output:
             save(result, output)
     if dump_dir:

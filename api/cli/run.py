@@ -1,6 +1,5 @@
 """`suture run`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -31,15 +30,20 @@ def run(
     """
     import numpy as np
 
+    from ..graph.io.loading import load
     from ..graph.listing import quoted
     from ..passes import Expose, Pipeline
     from ..runtime.session import Session
+    from ..runtime.strict_json import strict_json
     from .arrays import read_arrays, write_arrays
+    from .destinations import check_destinations, files_of
 
+    source = load(model)
+    check_destinations([*files_of(model, source), inputs, initializers], [output], dump_dir=dump_dir)
     feed = read_arrays(inputs) if inputs else {}
     with working("Compiling and running"):
         session = Session(
-            Pipeline([Expose(tensor)]).run(model) if tensor else model,
+            Pipeline([Expose(tensor)]).run(source) if tensor else source,
             initializers=initializers,
             device=device,
             precision=precision,
@@ -57,7 +61,7 @@ def run(
     if output:
         write_arrays(output, results)
     if as_json:
-        typer.echo(json.dumps({name: array.tolist() for name, array in results.items()}))
+        typer.echo(strict_json({name: array.tolist() for name, array in results.items()}))
         return
     for name, array in results.items():
         typer.echo(f"{quoted(name)}: {array.dtype}{list(array.shape)}")

@@ -1,16 +1,14 @@
 """`suture train`."""
 
-import contextlib
 import math
-import signal
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
+from .interrupts import as_a_job
 from .options import Deterministic, DeviceName, DumpDir, Initializers, Json, ModelPath, Passes, Precision
 
 if TYPE_CHECKING:
@@ -20,22 +18,8 @@ if TYPE_CHECKING:
 Patterns = list[str] | None
 
 
-@contextlib.contextmanager
-def _as_a_job() -> Iterator[None]:
-    """Stops as on Ctrl-C when a scheduler asks, in the background too, and shows each warning as one line."""
-    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
-    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
-            yield
-    finally:
-        signal.signal(signal.SIGINT, interrupt)
-        signal.signal(signal.SIGTERM, terminate)
-
-
-@_as_a_job()
 def train(
+    context: typer.Context,
     model: ModelPath,
     data: Annotated[Path, Option(help="The named inputs and labels, as .npz or .safetensors, one example a row.")],
     output: Annotated[Path | None, Option("--output", "-o", help="Where to export the tuned model.")] = None,
@@ -94,23 +78,35 @@ def train(
     Example:
       suture train model.onnx --data train.npz --eval-data dev.npz --epochs 3 --checkpoint run -o tuned.onnx
     """
+    context.with_resource(as_a_job(saves=checkpoint is not None))
+    context.with_resource(warnings.catch_warnings())
+    warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
     import jax
 
     from ..graph.errors import OptionError
     from ..graph.io.loading import load
+    from ..graph.io.saving import check_can_save
     from ..passes import LoRA, Loss
     from ..passes.training.loss import LOSSES
     from ..runtime.devices import start_jax
+    from ..runtime.strict_json import strict_json
     from ..runtime.training import metrics as measures
+    from ..runtime.training.checkpoint import checkpoint_file, claimed_checkpoint
     from ..runtime.training.loop import count_steps, fit
     from ..runtime.training.optimizers import named_optimizer
     from ..runtime.training.trainer import Trainer
+    from .destinations import check_destinations, files_of
 
     if not (output or save_parameters or checkpoint or metrics):
         raise OptionError("the result would be lost; give --output, --save-parameters, --checkpoint or --metrics")
-    _check_destinations([output, save_parameters, metrics], [Path(model), data, eval_data])
+    source, saved_run = load(model), checkpoint and checkpoint_file(checkpoint)
+    if saved_run:
+        context.with_resource(claimed_checkpoint(saved_run))
+    read = [*files_of(model, source), data, eval_data, initializers]
+    check_destinations(read, [saved_run, save_parameters, metrics], model=output, dump_dir=dump_dir)
+    if output:
+        check_can_save(source, output)
     start_jax()
-    source = load(model)
     term: Loss | str = loss
     if loss in LOSSES:
         term = Loss(loss, of, ignore_index=ignore_index, axis=class_axis, shift=shift)
@@ -184,20 +180,7 @@ def train(
     if save_parameters:
         trainer.save_parameters(save_parameters)
     shown = (f"{name} {value:.6g}" for name, value in result.items() if value is not None)
-    typer.echo(measures.as_json(result) if as_json else ", ".join(shown))
-
-
-def _check_destinations(written: list[Path | None], read: list[Path | None]) -> None:
-    """Fails now, and not after hours of training."""
-    from ..graph.errors import StorageError
-
-    taken = {path.resolve() for path in read if path}
-    for path in filter(None, written):
-        if path.is_dir() or not path.parent.is_dir():
-            raise StorageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder is missing'}")
-        if path.resolve() in taken:
-            raise StorageError(f"{path} is one of this run's other files; name another")
-        taken.add(path.resolve())
+    typer.echo(strict_json(result) if as_json else ", ".join(shown))
 
 
 def _read_dataset(path: Path, model: "Model", labels: str | None) -> "Dataset":

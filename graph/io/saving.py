@@ -13,11 +13,12 @@ from google.protobuf.message import EncodeError
 
 from ..errors import OptionError, StorageError, abridged
 from ..ir import SUTURE_DOMAIN, Model
+from ..weights.files import check_writable
 from ..weights.handles import ProtoWeight, Weight
 from ..weights.layout import Layout, Plan, movable_weights
 from . import wire
 from .loading import ModelSource, load
-from .transaction import Pieces, replace_models
+from .transaction import Pieces, check_unshared, replace_models
 from .writer import Writer, describe
 
 # Protobuf stops at 2 GiB, and some readers a little sooner.
@@ -45,6 +46,14 @@ def save(model: ModelSource, path: str | os.PathLike[str], *, external_data: boo
         if external_data is False:
             raise StorageError(f"cannot write {path}: the model is over protobuf's 2 GB, so it needs external data")
     _save_external({path: model}, data_path)
+
+
+def check_can_save(model: Model, path: Path) -> None:
+    """Raises now what `save` would, for a caller that has long work to do first."""
+    check_writable(path)
+    if model.layout or _is_too_large_to_embed(model):
+        check_writable(data_path := path.with_name(f"{path.name}.data"))
+        check_unshared(path, data_path)
 
 
 def save_together(models: Mapping[str | os.PathLike[str], ModelSource], data_file: str = "weights.data") -> None:
@@ -108,9 +117,11 @@ def _padded(shard: Mapping[int, Weight]) -> list[wire.Piece]:
 
 
 def _embedded(model: Model) -> list[wire.Piece] | None:
-    if sum(weight.nbytes for weight in movable_weights(model) if weight.dtype != object) > _MAX_FILE_BYTES:
-        return None
-    return _StreamingWriter(Plan(Layout()), ()).pieces(model)
+    return None if _is_too_large_to_embed(model) else _StreamingWriter(Plan(Layout()), ()).pieces(model)
+
+
+def _is_too_large_to_embed(model: Model) -> bool:
+    return sum(weight.nbytes for weight in movable_weights(model) if weight.dtype != object) > _MAX_FILE_BYTES
 
 
 class _PlannedWriter(Writer):

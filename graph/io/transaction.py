@@ -53,6 +53,11 @@ def replace_models(models: Mapping[Path, Pieces], shards: Mapping[Path, Sequence
         _remove(set(unused) - set(_readers(unused, others)))
 
 
+def check_unshared(path: Path, data_path: Path) -> None:
+    """Raises if a model other than the one at `path` reads the data file."""
+    _refuse_other_readers([data_path] if data_path.exists() else [], _other_models([path]))
+
+
 class _Staging(contextlib.ExitStack):
     """Writes files under temporary names, and removes those that are left at the end."""
 

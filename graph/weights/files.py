@@ -130,6 +130,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink(missing_ok=True)
 
 
+def check_writable(path: Path) -> None:
+    """Raises now what `replacing` would, for a caller that has long work to do first."""
+    with writing(path):
+        if not path.parent.is_dir():
+            raise OSError(errno.ENOENT, "its folder is missing")
+        if path.is_dir():
+            raise OSError(errno.EISDIR, "it is a folder")
+        trial = temporary_path(path, "partial")
+        try:
+            with creating(trial, like=path):
+                pass
+        finally:
+            trial.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def creating(path: Path, like: Path) -> Iterator[BinaryIO]:
     """A new file that is on the disk when the block ends. It gets the owner and permissions of `like`, if any."""

@@ -11,6 +11,8 @@ import numpy as np
 from ...graph.errors import StorageError
 from ...graph.weights.files import replacing, writing
 from ...passes.training.loss import Loss
+from ..strict_json import strict_json
+from .criteria import as_scores
 from .dataset import Dataset
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ def mean_loss(trainer: "Trainer", data: Dataset, batch_size: int) -> float:
 
 
 def predicted_classes(trainer: "Trainer", data: Dataset, batch_size: int, output: str, axis: int = -1) -> np.ndarray:
-    return np.concatenate([np.argmax(trainer.predict(x)[output], axis) for x, _ in data.batches(batch_size)])
+    scores = (as_scores(trainer.predict(x)[output]) for x, _ in data.batches(batch_size))
+    return np.concatenate([np.argmax(each, axis) for each in scores])
 
 
 def accuracy(trainer: "Trainer", data: Dataset, batch_size: int, loss: Loss) -> float:
@@ -38,11 +41,6 @@ def accuracy(trainer: "Trainer", data: Dataset, batch_size: int, loss: Loss) -> 
         found, labels = found[..., :-1], labels[..., 1:]
     counted = labels != loss.ignore_index
     return float((found == labels)[counted].mean()) if counted.any() else math.nan
-
-
-def as_json(record: dict[str, Any]) -> str:
-    """One line. JSON has no NaN or infinity, so those become null."""
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()})
 
 
 class MetricsFile:
@@ -66,4 +64,4 @@ class MetricsFile:
 
     def write(self, record: dict[str, Any]) -> None:
         with writing(self._path), open(self._path, "a", encoding="utf-8") as file:
-            file.write(as_json(record) + "\n")
+            file.write(strict_json(record) + "\n")

@@ -15,6 +15,7 @@ from ...graph.io.saving import save
 from ..sharding import fetch
 from . import checkpoint
 from .engine import Engine
+from .identity import identify
 from .network import with_values
 from .recipe import Recipe
 from .run import Run
@@ -74,7 +75,7 @@ class Saving:
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         shapes = {tensor.name: list(tensor.shape) for tensor in self._recipe.trained}
-        checksums = checkpoint.identify(self._recipe.network.source, self._recipe.variable)
+        checksums = identify(self._recipe.network.source, self._recipe.variable)
         return {"model": Path(self._name).name, "parameters": shapes, **checksums}
 
     def export(self, path: PathLike, *, merge: bool = True) -> None:

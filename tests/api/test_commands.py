@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 
 import suture
 from suture.cli import main
@@ -42,6 +43,37 @@ def test_run_writes_the_outputs_and_any_tensor(command):
     np.testing.assert_allclose(found["file"], expected, 1e-6)
     np.testing.assert_allclose(found["h"], expected**2, 1e-6)
     np.testing.assert_allclose(json.loads(command("run model.onnx --inputs in.npz --json")[1])["file"], expected, 1e-6)
+
+
+def test_json_has_null_for_nan(command):
+    printed = command("run model.onnx --inputs negative.npz --json")[1]
+    assert json.loads(printed, parse_constant=pytest.fail) == {"file": [[None] * 3] * 2}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run model.onnx --inputs in.npz -o model.onnx",
+        "run link.onnx --inputs in.npz -o ./model.onnx",
+        "run model.onnx --inputs in.npz -o in.npz",
+        "run external.onnx --inputs in.npz -o big.onnx.data",
+        "opt model.onnx -o model.onnx",
+        "opt external.onnx -o big.onnx",
+        "opt 01-simplify.onnx --dump-dir .",
+        "train model.onnx --data in.npz --initializers w.safetensors --save-parameters w.safetensors",
+        "train model.onnx --data w.safetensors --checkpoint w.safetensors",
+        "train external.onnx --data in.npz --metrics big.onnx.data",
+    ],
+)
+def test_no_command_overwrites_its_input(command, line, tmp_path):
+    (tmp_path / "link.onnx").symlink_to("model.onnx")
+    suture.save("model.onnx", "01-simplify.onnx")
+    safetensors.numpy.save_file({"w": normal(4, 3)}, "w.safetensors")
+    options = {"save_as_external_data": True, "location": "big.onnx.data", "size_threshold": 0}
+    onnx.save(onnx.load("model.onnx"), "external.onnx", **options)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "name another" in command(line)[0]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_opt_prints_saves_and_dumps(command):

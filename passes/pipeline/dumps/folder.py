@@ -84,6 +84,13 @@ class Dump:
             file.write(content)
 
 
+def is_part_of_dump(path: Path, folder: Path) -> bool:
+    """Whether a dump in `folder` may replace or remove `path`. A session dumps to `tuned-NN` inside it too."""
+    is_inside = path.parent == folder or (path.parent.parent == folder and path.parent.name.startswith("tuned-"))
+    is_stage = re.fullmatch(r"\d\d+-[\w-]+\.(onnx|txt)", path.name)
+    return is_inside and bool(is_stage or path.name in (WEIGHTS, SUMMARY, PAGE, REPRODUCER))
+
+
 def _with_absent_weights_as_inputs(model: Model) -> Model:
     """A tuned program holds no weights, and its dump should still be valid ONNX."""
     if all(tensor.weight.has_values for tensor in model.graph.initializers):

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 
 import suture
+from suture.passes import LoRA
 from tests.runtime.training import models
 from tests.runtime.training.models import assert_identical, batch, classifier
 from tests.support import normal, parse
@@ -65,6 +66,7 @@ def saved(tmp_path_factory):
         ),
         (classifier("Tanh(h)"), {"frozen": "b2"}, "the graphs differ"),
         (classifier(seed=1), {"frozen": "b2"}, "the frozen 'b2' had other values"),
+        (classifier(w1=normal(4, 8, seed=1)), {"frozen": "b2"}, "its run began with other values of 'w1'$"),
         (classifier(), {}, "it lacks 'b2'"),
         (classifier(), {"frozen": "b2", "optimizer": optax.sgd(0.1)}, "another optimizer"),
         (parse("other (float[n, 4] x) => (float[n, 3] y) { y = MatMul(x, w) }", w=normal(4, 3)), {}, "'other'"),
@@ -78,14 +80,29 @@ def test_a_checkpoint_of_something_else_is_refused(saved, model, options, reason
     assert_identical(trainer.parameters, before)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "reason"),
+    [
+        ((classifier(), LoRA(rank=2, alpha=2)), (classifier(), LoRA(rank=2, alpha=64)), "alpha / rank was 1, not 32"),
+        ((classifier(), LoRA(rank=2)), (classifier(seed=1), LoRA(rank=2)), "the frozen 'b1', 'b2', 'w1', 'w2'"),
+        ((classifier("Elu<alpha = 0.1>(a)"), None), (classifier("Elu<alpha = 0.2>(a)"), None), "an attribute"),
+    ],
+)
+def test_a_checkpoint_belongs_to_its_adapters_and_attributes(first, second, reason, tmp_path):
+    suture.Trainer(first[0], lora=first[1]).save_checkpoint(tmp_path, "mine")
+    assert suture.Trainer(first[0], lora=first[1]).load_checkpoint(tmp_path) == "mine"
+    with pytest.raises(suture.SutureError, match=reason):
+        suture.Trainer(second[0], lora=second[1]).load_checkpoint(tmp_path)
+
+
 def test_unreadable_checkpoints(saved, tmp_path):
     trainer, file = suture.Trainer(classifier(), frozen="b2"), tmp_path / "checkpoint.safetensors"
-    newer = {"suture.checkpoint": json.dumps({"version": 2})}
+    newer = {"suture.checkpoint": json.dumps({"version": 3})}
     for content, message in [
         (None, "no checkpoint at"),
         ((saved / file.name).read_bytes()[:-9], "cannot read the checkpoint"),
         (safetensors.numpy.save({"w": np.ones(1)}), "not a Suture checkpoint"),
-        (safetensors.numpy.save({}, newer), "format version 2; this Suture reads version 1"),
+        (safetensors.numpy.save({}, newer), "format version 3; this Suture reads up to 2"),
     ]:
         if content:
             file.write_bytes(content)
