@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...graph import Builder, Model, Node, Tensor, Variable, infer_types
 from ...graph.schemas import draws
-from ...graph.traits import BATCHED, ELEMENTWISE, RESHAPES, integers, is_projection, is_static, mixed_axes, sizes
+from ...graph.traits import PRODUCTS, RESHAPES, axis_map, is_projection, is_static, sizes
 from ..pipeline.base import Pass
 
 _CONVOLUTION = "suture.ChannelsLastConv"
@@ -78,22 +78,15 @@ def _splits(node: Node, data: Collection[Tensor], parts: int) -> bool:
     own, dims = [tensor for tensor in node.inputs if tensor in data], sizes(node.outputs[0])
     if not all(sizes(tensor) and sizes(tensor)[0] % parts == 0 for tensor in (*own, *node.outputs)):
         return False
-    if node.kind in ELEMENTWISE:
-        leading = {t: sizes(t)[0] if len(sizes(t)) == len(dims) else 1 for t in node.inputs if t.name}
-        return all(size == (dims[0] if tensor in data else 1) for tensor, size in leading.items())
-    if node.kind == "Concat":
-        return len(own) == len(node.inputs) and node.attrs["axis"] % len(dims) > 0
-    if own != node.inputs[:1]:
-        return False
-    if _is_product(node):
-        return (node.kind == _CONVOLUTION or is_projection(node)) and math.prod(dims[:-1]) >= parts * _MIN_ROWS
-    if node.kind == "Transpose":
-        return node.attrs.get("perm", [-1])[0] == 0
-    if node.kind == "Slice":
-        return all(axis % len(dims) for axis in integers(node, 3) or [0])
-    if node.kind in BATCHED or node.kind in RESHAPES:
-        return not node.attrs.get("training_mode")
-    return 0 not in (mixed_axes(node) or [0]) and all(len(t.dims or ()) < 2 for t in node.inputs[1:])
+    if node.kind in RESHAPES:
+        return own == node.inputs[:1]
+    if node.kind in PRODUCTS or node.kind == _CONVOLUTION:
+        is_layer = node.kind == _CONVOLUTION or (_is_product(node) and is_projection(node))
+        if not is_layer or math.prod(dims[:-1]) < parts * _MIN_ROWS:
+            return False
+    axes = axis_map(node)
+    along = [(k, axis) for k, axis in axes.members(0) if sizes(node.inputs[k])[axis] > 1] if axes else []
+    return bool(along) and along == [(k, 0) for k, tensor in enumerate(node.inputs) if tensor in data]
 
 
 def _add_loop(b: Builder, run: Sequence[Node], data: Collection[Tensor], results: list[Tensor], parts: int) -> None:

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 
 from ...graph import Builder, Model, Node, Tensor, dtypes, prune
 from ...graph.schemas import draws
-from ...graph.traits import ELEMENTWISE, RESHAPES, is_static, sizes
+from ...graph.traits import ELEMENTWISE, LOSSES, PRODUCTS, RESHAPES, is_static, sizes
 from ..gradients.backward import ORIGIN
 from ..pipeline.base import Pass
-from ..rows.rowwise import LOSSES
 from ..training.recompute import fence, reads_activations
 
 _CHEAP = ELEMENTWISE | RESHAPES | {"LayerNormalization", "RMSNormalization"}
-# Their results are in memory in any case, so waiting for one costs nothing.
-_PRODUCTS = {"Gemm", "MatMul"}
 # A smaller tensor is not worth another kernel.
 _MIN_SIZE = 1 << 16
 _MAX_REPEATED_IN_A_ROW = 16
@@ -59,7 +56,8 @@ class TrimActivations(Pass, named=False):
                 b.scope, b.metadata = f"{node.metadata[ORIGIN]}/again/", {ORIGIN: node.metadata[ORIGIN]}
                 for position, tensor in enumerate(node.inputs):
                     list.__setitem__(node.inputs, position, twin(tensor))  # `prune` relinks
-                last_product = node.outputs[:1] if node.kind in _PRODUCTS else last_product
+                # A product's result is in memory in any case, so waiting for one costs nothing.
+                last_product = node.outputs[:1] if node.kind in PRODUCTS else last_product
             elif ORIGIN not in node.metadata:
                 for position, tensor in enumerate(node.inputs):
                     list.__setitem__(node.inputs, position, kept.get(tensor, tensor))

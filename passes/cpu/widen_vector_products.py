@@ -25,7 +25,7 @@ class WidenVectorProducts(Pass):
 
 
 def _widen(b: Builder, node: Node) -> Tensor | None:
-    if node.kind not in ("Gemm", "MatMul") or not is_static(node) or not is_projection(node):
+    if not is_static(node) or not is_projection(node):
         return None
     vector, matrix, *bias = node.operands
     assert vector is not None and matrix is not None

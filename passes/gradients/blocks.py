@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ...graph import Node, Tensor
+from ...graph.traits import is_heavy
 
 _MIN_LENGTH = 24
 
@@ -25,7 +26,7 @@ def find_blocks(nodes: Sequence[Node], inputs: Sequence[Tensor]) -> list[list[No
 
 
 def _is_costly(node: Node) -> bool:
-    return bool(node.domain) or node.op in ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+    return bool(node.domain) or is_heavy(node)
 
 
 def _widths(nodes: Sequence[Node], inputs: Sequence[Tensor], ignore_beyond: int) -> list[int]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...graph import Graph, Node, Tensor
-from ...graph.traits import ELEMENTWISE, READS_ONLY_THE_SHAPE, REDUCTIONS, RESHAPES, flops
+from ...graph import Graph, Node, Tensor, traits
+from ...graph.traits import READS_ONLY_THE_SHAPE, flops
 
 BYTES_PER_SECOND = 3e12
 FLOPS = {4: 5e13, 2: 6e14}  # by the size of an element
@@ -17,10 +17,6 @@ _TILE = 128 * 128  # the outputs of a product that one multiprocessor computes
 _MAX_OCCUPANCY = 0.85  # even a large kernel leaves cores idle as it starts and drains
 _ASSUMED_SIZE = 64  # of an axis that is not known before the run
 _ASSUMED_TRIPS = 8
-
-# Ops that XLA folds into the kernel that reads them.
-VIEWS = RESHAPES | {"Cast", "CastLike", "Constant", "ConstantOfShape", "Expand", "Identity", "Range", "Transpose"}
-_FUSED = ELEMENTWISE | REDUCTIONS | {"BatchNormalization", "Concat", "Gather", "Pad", "Slice", "Split", "Tile"}
 
 
 @dataclass(frozen=True)
@@ -40,11 +36,15 @@ def total(costs: Iterable[Cost]) -> Cost:
 
 def is_kernel(node: Node) -> bool:
     """Whether it gets a kernel of its own. The rest is fused into one, so a fork would only add launches."""
-    return not any(node.kind in kinds for kinds in (VIEWS, READS_ONLY_THE_SHAPE, _FUSED))
+    return traits.traits_of(node).cost >= traits.Cost.KERNEL
+
+
+def is_view(node: Node) -> bool:
+    return traits.traits_of(node).cost is traits.Cost.FREE
 
 
 def cost_of(node: Node) -> Cost:
-    if node.kind in VIEWS or node.kind in READS_ONLY_THE_SHAPE:
+    if is_view(node) or node.kind in READS_ONLY_THE_SHAPE:
         return Cost()
     if not is_kernel(node):
         return Cost(*[memory_seconds(node.outputs)] * 2)

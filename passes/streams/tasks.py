@@ -7,7 +7,7 @@ import networkx as nx
 from ...graph import Graph, Node
 from ...graph.order import dependencies
 from ...graph.traits import READS_ONLY_THE_SHAPE
-from .costs import VIEWS, cost_of, is_kernel, total
+from .costs import cost_of, is_kernel, is_view, total
 
 
 def task_graph(graph: Graph, pins: Mapping[Node, int]) -> tuple[list[int], nx.DiGraph]:
@@ -18,9 +18,7 @@ def task_graph(graph: Graph, pins: Mapping[Node, int]) -> tuple[list[int], nx.Di
     edges = dependencies(graph)
     cheap = [not is_kernel(node) and node not in pins for node in graph.nodes]
     prepares = _preparation(graph, edges, cheap)
-    leaders = _merge_into_readers(
-        edges, [p or (c and n.kind in VIEWS) for p, c, n in zip(prepares, cheap, graph.nodes)]
-    )
+    leaders = _merge_into_readers(edges, [p or (c and is_view(n)) for p, c, n in zip(prepares, cheap, graph.nodes)])
     preamble = [position for position in edges if prepares[leaders[position]]]
     edges.remove_nodes_from(preamble)
     groups = _contract(edges, leaders)

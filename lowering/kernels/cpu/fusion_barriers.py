@@ -11,24 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from ....graph import Constant, Graph, Node, Tensor, dtypes
-from ....graph.traits import ELEMENTWISE, RESHAPES
+from ....graph.traits import PRODUCTS, Cost, traits_of
 from ...tracing.context import Array, is_traced
 
-_FUSED = (
-    ELEMENTWISE | RESHAPES | {"BatchNormalization", "CastLike", "Concat", "Constant", "Expand", "Slice", "Transpose"}
-)
-_WRONG_IN_A_REDUCTION = {
-    "Conv",
-    "ConvTranspose",
-    "Einsum",
-    "Gemm",
-    "MatMul",
-    "Clip",
-    "HardSigmoid",
-    "Max",
-    "Min",
-    "Relu",
-}
+_WRONG_IN_A_REDUCTION = PRODUCTS | {"Conv", "ConvTranspose", "Clip", "HardSigmoid", "Max", "Min", "Relu"}
 _MAX_SOURCES = 2
 _MAX_LENGTH = 32
 _MIN_NESTED_SIZE = 1 << 12
@@ -42,7 +28,7 @@ def fusion_ends(graph: Graph) -> set[Node]:
     fused: dict[Tensor, tuple[frozenset[Tensor], int]] = {}
     ends = set()
     for node in nodes:
-        if node.kind not in _FUSED:
+        if traits_of(node).cost > Cost.FUSED:
             continue
         parts = [fused.get(t, (frozenset([t]), 0)) for t in node.inputs if t.name and not isinstance(t, Constant)]
         sources = frozenset(list({tensor for sources, _ in parts for tensor in sources})[: _MAX_SOURCES + 1])

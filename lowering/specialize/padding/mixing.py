@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import Node, dtypes
-from ....graph.traits import BATCHED, ELEMENTWISE, REDUCTIONS
+from ....graph import Node, Variable, dtypes
+from ....graph.traits import ELEMENTWISE, LOSSES, REDUCTIONS, Family, axis_map, kinds_of, mixed_axes
 from ...ops.reductions import highest, lowest
 from .alignment import broadcast, gapless, matched, require_whole
 from .padder import Padded, Padder, pads
 from .sizes import Axis, Unhandled
 
-_ALSO_ELEMENTWISE = ("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Mod", "Shrink")
 # Where the value or the derivative can be infinite or NaN: the operand at fault, and a value at which it is not.
 _SINGULAR = {"Acosh": (0, 2), "Div": (1, 1), "Mod": (1, 1), "Pow": (0, 1)} | dict.fromkeys(
     ("Acos", "Asin", "Atanh", "Cosh", "Exp", "Log", "Reciprocal", "Sinh", "Sqrt"), (0, 0.5)
@@ -23,7 +22,7 @@ def _tamed(p: Padder, x: Padded) -> Padded:
     return p.filled(x, 1) if p.differentiated and dtypes.is_float(x.tensor.dtype) else x
 
 
-@pads(*ELEMENTWISE, *_ALSO_ELEMENTWISE)
+@pads(*ELEMENTWISE)
 def elementwise(p: Padder, node: Node, *inputs: Padded | None) -> list[Padded]:
     operands = [x for x in inputs if x is not None]
     axes = broadcast(p, operands)
@@ -53,48 +52,37 @@ def dynamic_quantize(p: Padder, node: Node, x: Padded) -> list[Padded]:
     return [Padded(y, x.axes), Padded(scale, ()), Padded(zero, ())]
 
 
-def _contracted(p: Padder, left: Padded, at: int, right: Padded, with_: int) -> list[Padded]:
-    # Both sides are masked, since zero times NaN is NaN.
-    pair = [left, right]
-    matched(p, pair, [(0, at), (1, with_)])
-    return [p.filled(pair[0], 0, [at]), p.filled(pair[1], 0, [with_])]
+@pads("Einsum", "Gemm", "MatMul", "Transpose", *kinds_of(Family.IMAGE))
+def by_axes(p: Padder, node: Node, *inputs: Padded | None) -> Padded:
+    """The rule that follows from an op's map of its axes."""
+    operands = [x or Padded(Variable(""), ()) for x in inputs]
+    axes = axis_map(node, [len(x.axes) for x in operands])
+    if axes is None or any(tensor.name for tensor in node.outputs[1:]):
+        raise Unhandled("it works across the batch")
+    require_whole(*operands[len(axes.inputs) :])
+    require_whole(*(own for x, labels in zip(operands, axes.inputs) for own, k in zip(x.axes, labels) if k is None))
+
+    def align(label: int) -> Axis | None:
+        members = axes.members(label)
+        wide = [(k, at) for k, at in members if operands[k].axes[at].capacity != 1]
+        return matched(p, operands, wide or members) if members else None
+
+    for label in axes.summed:
+        align(label)
+    for k, labels in enumerate(axes.inputs):  # every factor is masked, since zero times NaN is NaN
+        operands[k] = p.filled(operands[k], 0, [at for at, label in enumerate(labels) if label in axes.summed])
+    kept = [align(label) for label in range(axes.rank)]
+    y = p.again(node, *operands)[0]
+    return Padded(y, tuple(axis or Axis.fixed(size) for axis, size in zip(kept, p.values[y].shape)))
 
 
-@pads("MatMul", "MatMulInteger")
-def matmul(p: Padder, node: Node, left: Padded, right: Padded, *zeros: Padded | None) -> Padded:
+@pads("MatMulInteger")
+def integer_product(p: Padder, node: Node, left: Padded, right: Padded, *zeros: Padded | None) -> Padded:
     if zeros:
-        require_whole(left.axes[-1], right, *zeros)
+        require_whole(left.axes[-1], right)
         if zeros[0] and Axis.merging(zeros[0].axes).capacity > 1:
             raise Unhandled("each row has a zero point")
-    pair = _contracted(p, left, -1, right, max(-2, -len(right.axes)))
-    batch = broadcast(p, pair, 2)
-    columns = pair[1].axes[-1:] if len(right.axes) > 1 else ()
-    return Padded(p.again(node, *pair, *zeros)[0], (*batch, *pair[0].axes[-2:-1], *columns))
-
-
-@pads("Gemm")
-def gemm(p: Padder, node: Node, left: Padded, right: Padded, bias: Padded | None = None) -> Padded:
-    require_whole(bias)
-    rows, columns = node.attrs.get("transA", 0), 1 - node.attrs.get("transB", 0)
-    left, right = _contracted(p, left, 1 - rows, right, 1 - columns)
-    axes = (left.axes[rows], right.axes[columns])
-    require_whole(*(axis for axis, own in zip(axes[::-1], bias.axes[::-1] if bias else ()) if own.capacity != 1))
-    return Padded(p.again(node, left, right, bias)[0], axes)
-
-
-@pads("Einsum")
-def einsum(p: Padder, node: Node, *inputs: Padded) -> Padded:
-    sides, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
-    if not arrow or "." in sides:
-        raise Unhandled("its equation is not spelled out")
-    operands, terms, axes = list(inputs), sides.split(","), {}
-    for label in dict.fromkeys("".join(terms)):
-        members = [(k, at) for k, term in enumerate(terms) for at, own in enumerate(term) if own == label]
-        wide = [(k, at) for k, at in members if operands[k].axes[at].capacity != 1]
-        axes[label] = matched(p, operands, wide or members)
-    summed = [[at for at, label in enumerate(term) if label not in result] for term in terms]
-    (y,) = p.again(node, *(p.filled(x, 0, along) for x, along in zip(operands, summed)))
-    return Padded(y, tuple(axes[label] for label in result))
+    return by_axes(p, node, left, right, *zeros)
 
 
 @pads("Softmax", "LogSoftmax")
@@ -120,8 +108,8 @@ def _reduced(axes: tuple[Axis, ...], along: Any, keep: bool) -> tuple[Axis, ...]
 
 @pads(*REDUCTIONS)
 def reduce(p: Padder, node: Node, x: Padded, axes: Padded | None = None) -> Padded:
-    rank, dtype, keep = len(x.axes), x.tensor.dtype, node.attrs.get("keepdims", 1)
-    along = [k % rank for k in p.integers(axes)] or ([] if node.attrs.get("noop_with_empty_axes") else [*range(rank)])
+    dtype, keep = x.tensor.dtype, node.attrs.get("keepdims", 1)
+    along = list(mixed_axes(node, [len(x.axes)], lambda position: p.integers(axes)) or ())
     neutral = {"Max": lowest(dtype), "LogSumExp": lowest(dtype), "Min": highest(dtype), "Prod": 1}
     x = x if node.kind in ("ReduceMean", "ReduceSum") else _tamed(p, x)
     x = p.filled(x, neutral.get(node.kind.removeprefix("Reduce"), 0), along)
@@ -149,16 +137,7 @@ def cum_sum(p: Padder, node: Node, x: Padded, axis: Padded) -> Padded:
     return Padded(p.again(node, p.filled(x, 0, p.integers(axis)), axis)[0], x.axes)
 
 
-@pads(*BATCHED)
-def batched(p: Padder, node: Node, x: Padded, *weights: Padded | None) -> Padded:
-    require_whole(*x.axes[1:], *weights)
-    if node.attrs.get("training_mode") or any(tensor.name for tensor in node.outputs[1:]):
-        raise Unhandled("it works across the batch")
-    y = p.again(node, x, *weights)[0]
-    return Padded(y, (x.axes[0], *map(Axis.fixed, p.values[y].shape[1:])))
-
-
-@pads("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+@pads(*LOSSES)
 def loss(p: Padder, node: Node, scores: Padded, labels: Padded, weights: Padded | None = None) -> list[Padded]:
     require_whole(scores.axes[1], weights)
     pair = [scores, labels]

@@ -65,12 +65,6 @@ def tile(p: Padder, node: Node, x: Padded, repeats: list[Size]) -> Padded:
     return Padded(p.again(node, x, _capacities(copies))[0], tuple(map(Axis.merging, zip(copies, x.axes))))
 
 
-@pads("Transpose")
-def transpose(p: Padder, node: Node, x: Padded) -> Padded:
-    order = node.attrs.get("perm", range(len(x.axes))[::-1])
-    return Padded(p.again(node, x)[0], tuple(x.axes[position] for position in order))
-
-
 @pads("Flatten")
 def flatten(p: Padder, node: Node, x: Padded) -> Padded:
     at = node.attrs.get("axis", 1)
