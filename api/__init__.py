@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import backend, debug, graph, passes
+    from . import backend, debug, graph, metrics, passes
     from .extending import gradient, lowers
     from .graph import Model
     from .graph.errors import SutureError
@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from .graph.io.saving import save, save_together
     from .runtime.compile.offline import compile_for
     from .runtime.interop.to_jax import to_jax
+    from .runtime.options import Options
     from .runtime.session import Session
     from .runtime.session import Session as compile
     from .runtime.training.dataset import Dataset
-    from .runtime.training.loop import fit
+    from .runtime.training.loop import count_steps, fit
     from .runtime.training.recipe import TrainingWarning
     from .runtime.training.trainer import Trainer
     from .runtime.weights.store import weight_memory
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Dataset",
     "Model",
+    "Options",
     "Session",
     "SutureError",
     "Trainer",
@@ -30,12 +32,14 @@ __all__ = [
     "backend",
     "compile",
     "compile_for",
+    "count_steps",
     "debug",
     "fit",
     "gradient",
     "graph",
     "load",
     "lowers",
+    "metrics",
     "passes",
     "save",
     "save_together",
@@ -57,6 +61,9 @@ _HOMES = {
     "lowers": "extending:lowers",
     "backend": "backend:",
     "Model": "graph:Model",
+    "Options": "runtime.options:Options",
+    "metrics": "metrics:",
+    "count_steps": "runtime.training.loop:count_steps",
     "Session": "runtime.session:Session",
     "SutureError": "graph.errors:SutureError",
     "Trainer": "runtime.training.trainer:Trainer",

@@ -14,12 +14,10 @@ from suture.graph.parameters.selection import parameters
 from suture.lowering import Program
 from suture.lowering.tracing.context import Trace, tracing
 from suture.runtime.compile.cards import find_card
-from suture.runtime.compile.compiler import Compiler
-from suture.runtime.compile.rehearsal import Rehearsal
+from suture.runtime.compile.rehearsal import Survey
 from suture.runtime.compile.report import CompileReport
 from suture.runtime.compile.shapes import abstract_inputs
-from suture.runtime.defaults import pipeline_for
-from suture.runtime.devices import target_for
+from suture.runtime.options import executor_for, pipeline_for
 
 from . import graphs
 
@@ -42,14 +40,14 @@ def op_by_op(
 ) -> CompileReport:
     """Each node through its rule, at the same precision. It checks neither indices nor gradients, as Suture does."""
     card = find_card("h100")
-    rehearsal = Rehearsal(Compiler(card.device, target_for(card.device, precision), deterministic), card)
+    survey = Survey(executor_for({"device": card.device, "precision": precision, "deterministic": deterministic}), card)
     program = Program(pipeline_for("", precision).run(model))
     weights = {tensor.name: jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in program.weights}
     learned = {tensor.name: weights.pop(tensor.name) for tensor in parameters(program.model) if tensor.name in weights}
     inputs = abstract_inputs(program.model, shapes)
 
     def forward(learned: Any, fixed: Any, inputs: Any) -> Any:
-        with tracing(Trace(rehearsal.target)):
+        with tracing(Trace(survey.compiler.target)):
             arguments = [(learned | fixed)[tensor.name] for tensor in program.weights]
             return program.outputs(program.evaluate(arguments, inputs))["logits"]
 
@@ -57,7 +55,7 @@ def op_by_op(
         def loss(learned: Any) -> Any:
             return optax.softmax_cross_entropy_with_integer_labels(forward(learned, fixed, inputs), labels).mean()
 
-        with tracing(Trace(rehearsal.target)):
+        with tracing(Trace(survey.compiler.target)):
             value, gradients = jax.value_and_grad(loss)(learned)
         with jax.enable_x64(False):
             changes, state = OPTIMIZER.update(gradients, state, learned)
@@ -66,10 +64,12 @@ def op_by_op(
     if train:
         with jax.enable_x64(True):
             labels = np.zeros(jax.eval_shape(forward, learned, weights, inputs).shape[:-1], np.int64)
-        rehearsal.call(step, learned, jax.eval_shape(OPTIMIZER.init, learned), weights, inputs, labels, donate=(0, 1))
+        survey.launch(
+            None, step, learned, jax.eval_shape(OPTIMIZER.init, learned), weights, inputs, labels, donate=(0, 1)
+        )
     else:
-        rehearsal.call(forward, learned, weights, inputs)
-    return rehearsal.report()
+        survey.launch(None, forward, learned, weights, inputs)
+    return survey.report()
 
 
 def main() -> None:

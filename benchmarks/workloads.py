@@ -30,7 +30,7 @@ class Workload:
 
     def batches(self, pairs: Path | None = None) -> Iterator[Batch]:
         """The same endless stream of fresh batches in every process."""
-        if pairs and self.draw is _sentence_pairs:
+        if pairs and self.draw is sentence_pairs:
             yield from _tokenized_pairs(pairs, self.batch)
         rng = np.random.default_rng(0)
         while True:
@@ -42,7 +42,7 @@ def _text(rng: np.random.Generator, lengths: np.ndarray, width: int) -> dict[str
     return {"input_ids": np.where(mask, rng.integers(5, 30_000, mask.shape), 1), "attention_mask": mask}
 
 
-def _sentence_pairs(rng: np.random.Generator, batch: int) -> Batch:
+def sentence_pairs(rng: np.random.Generator, batch: int) -> Batch:
     """Lengths as MRPC's pairs have them under RoBERTa's tokenizer."""
     return _text(rng, rng.normal(53, 14, batch).clip(20, 103), 128), rng.integers(0, 2, batch)
 
@@ -87,9 +87,9 @@ def trimmed(batch: Batch) -> Batch:
 
 _RUNTIME = ("onnxruntime",)
 WORKLOADS = {
-    "roberta-step": Workload("RoBERTa-base step, 8 pairs padded to 128", "roberta", True, _sentence_pairs, 8, 2.0),
+    "roberta-step": Workload("RoBERTa-base step, 8 pairs padded to 128", "roberta", True, sentence_pairs, 8, 2.0),
     "roberta-step-trimmed": Workload(
-        "the same, the peer padding to the longest", "roberta", True, _sentence_pairs, 8, 1.3, peer_trims_padding=True
+        "the same, the peer padding to the longest", "roberta", True, sentence_pairs, 8, 1.3, peer_trims_padding=True
     ),
     "roberta-step-full": Workload(
         "RoBERTa-base step, 8 x 128, no padding", "roberta", True, _full(128), 8, 1.1, steps=5
@@ -103,7 +103,7 @@ WORKLOADS = {
         "RoBERTa-base inference, 8 pairs padded to 128",
         "roberta",
         False,
-        _sentence_pairs,
+        sentence_pairs,
         8,
         2.0,
         _RUNTIME + PYTORCH,
@@ -122,7 +122,7 @@ WORKLOADS = {
         steps=4,
         new_tokens=64,
     ),
-    "roberta-step-64": Workload("RoBERTa-base step, 64 pairs padded to 128", "roberta", True, _sentence_pairs, 64, 2.0),
+    "roberta-step-64": Workload("RoBERTa-base step, 64 pairs padded to 128", "roberta", True, sentence_pairs, 64, 2.0),
 }
 # The rows that run by default on one kind of device only. Decoding needs a download.
 ONLY_ON = {"roberta-step-64": "gpu", "smollm2-decode": "cpu"}

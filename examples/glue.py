@@ -16,8 +16,7 @@ import optax
 
 import suture
 from examples.text import encode
-from suture.runtime.training.loop import count_steps
-from suture.runtime.training.metrics import mean_loss, predicted_classes
+from suture.metrics import mean_loss, predicted_classes
 
 COLUMNS = [
     ("#1 string", "#2 string", "quality"),
@@ -78,7 +77,9 @@ def main(arguments: list[str] | None = None) -> None:
         suture.Dataset(encode(options.folder, pairs, options.length), labels)
         for pairs, labels in map(read_pairs, (options.train, options.dev))
     )
-    rate = optax.linear_schedule(options.learning_rate, 0, count_steps(len(train), options.batch_size, options.epochs))
+    rate = optax.linear_schedule(
+        options.learning_rate, 0, suture.count_steps(len(train), options.batch_size, options.epochs)
+    )
     optimizer = optax.adam(rate, eps=1e-6)
     trainer = suture.Trainer(
         options.folder / "model.onnx", "cross_entropy", optimizer, precision=options.precision, seed=options.seed

@@ -15,8 +15,8 @@ import optax
 
 import suture
 from examples.text import encode, read_json_lines
+from suture.metrics import mean_loss
 from suture.passes import LoRA, Loss
-from suture.runtime.training.metrics import mean_loss
 
 
 def read_completions(path: Path, folder: Path, length: int) -> suture.Dataset:

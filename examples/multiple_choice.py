@@ -14,8 +14,8 @@ import optax
 
 import suture
 from examples.text import encode, read_json_lines
+from suture.metrics import accuracy
 from suture.passes import Loss
-from suture.runtime.training.metrics import accuracy
 
 
 def read_questions(path: Path, folder: Path, length: int, side: str) -> suture.Dataset:

@@ -1,24 +1,13 @@
 """Takes the rearranging of weights out of a graph, for the runtime to do once."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ..graph import Builder, Constant, Model, Node, Tensor, prune, rewrite
-from ..graph.weights.templates import Absent
+from ..graph.weights.templates import PreparedWeight
 from .pipeline.base import Pass
 
 # Prepared weights are held beside the file's own. Past this much for one graph, the rest is rearranged in each call.
 MAX_PREPARED_BYTES = 1 << 29
-
-
-class PreparedWeight(Absent):
-    """Stands for what the op `kind` makes of the weight named `source`."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.outputs[0].dtype, node.outputs[0].dims)
-        self.source: str = node.inputs[0].name
-        self.kind = node.kind
-        self.attrs: dict[str, Any] = dict(node.attrs)
 
 
 @dataclass

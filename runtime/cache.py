@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 
@@ -32,7 +32,8 @@ class Cache(Generic[Item]):
         with self._lock:
             return len(self._slots) > 1 and bool(self._slots.popitem(last=False))
 
-    def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
+    def get(self, key: Hashable, make: Callable[..., Item], *arguments: Any) -> Item:
+        """The item for `key`, which is `make(*arguments)` if there is none."""
         with self._lock:
             if (slot := self._slots.get(key)) is None:
                 slot = self._slots[key] = _Slot()
@@ -42,5 +43,5 @@ class Cache(Generic[Item]):
         if slot.item is None:
             with slot.lock:
                 if slot.item is None:
-                    slot.item = make()
+                    slot.item = make(*arguments)
         return slot.item

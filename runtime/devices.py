@@ -88,7 +88,21 @@ def raise_if_out_of_memory(error: Exception, device: Device) -> None:
     """Turns XLA's report of too little memory into an error that says what to do."""
     cause = str(error).partition("\n")[0]
     if "RESOURCE_EXHAUSTED" in cause or "Out of memory" in cause:
-        raise DeviceError(
-            f"{device} has too little memory ({cause}). Use a smaller batch or precision='bfloat16', or free what "
-            "other libraries hold. `suture compile` tells how much a batch needs."
-        ) from error
+        raise _too_little_memory(device, cause) from error
+
+
+def check_memory(executable: jax.stages.Compiled, device: Device) -> None:
+    """Refuses what can never fit. A GPU would report that only after the call has returned."""
+    if (limit := (device.memory_stats() or {}).get("bytes_limit")) and (use := executable.memory_analysis()):
+        needed = (
+            use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes + use.temp_size_in_bytes
+        )
+        if needed > limit:
+            raise _too_little_memory(device, f"a call needs {needed / 1e9:.1f} GB, and JAX may use {limit / 1e9:.1f}")
+
+
+def _too_little_memory(device: Device, cause: str) -> DeviceError:
+    return DeviceError(
+        f"{device} has too little memory ({cause}). Use a smaller batch or precision='bfloat16', or free what "
+        "other libraries hold. `suture compile` tells how much a batch needs."
+    )

@@ -1,9 +1,8 @@
 """A compiled model with its weights."""
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -11,70 +10,46 @@ import numpy as np
 from ..graph.errors import InputError, suggestion
 from ..graph.io.loading import ModelSource, load
 from ..graph.stream_plan import check_plan
-from ..passes import Pipeline
-from .compile.compiler import Compiler
-from .defaults import pipeline_for
-from .devices import Device, raise_if_out_of_memory, target_for
+from .compile.rehearsal import Rehearsal
+from .compile.shapes import Shapes, abstract_inputs
+from .dispatch.call import Call
 from .interop.callers_stream import Ordering
 from .interop.descriptions import ValueDescription
-from .sharding import Placement, ShardRules
+from .options import Options, executor_for, pipeline_for
 from .weights.binding import Binding
 from .weights.overrides import Supplied
 
 
 class Session:
-    """A model that is ready to run. It compiles once for each input signature, and threads may share it.
+    """A model that is ready to run. It compiles when it first meets a shape, and threads may share it.
 
     Args:
         model: A `Model`, or anything that `load` takes.
         initializers: Weights that replace the file's: arrays by name, a state dict or a safetensors file. They are
             copied.
-        device: "cpu", "gpu", "gpu:1" or a JAX device. By default the GPU when there is one.
-        precision: "float32"; "tf32" to let a GPU's matrix products round their inputs; "bfloat16" or "float16".
-        deterministic: Makes two runs on a GPU give the same bits, as they always do on a CPU.
-        stream: A PyTorch or CuPy stream, or a raw handle, to order every run with. It is only borrowed.
-        pipeline: The passes to run first, in place of the default ones.
-        dump_dir: A folder for the graph after each pass, and for each executable's StableHLO and optimized HLO.
-        seed: Seeds the random ops.
-        mesh: Devices to split each batch over.
-        shard: Patterns for the weights to split over the mesh, or a PartitionSpec for each pattern.
+        options: Those of `suture.Options`, such as `device`, `precision` and `deterministic`.
 
     Example:
         logits = suture.compile("model.onnx")({"input_ids": ids})["logits"]
     """
 
-    def __init__(
-        self,
-        model: ModelSource,
-        *,
-        initializers: Supplied | None = None,
-        device: str | Device | None = None,
-        precision: str = "float32",
-        deterministic: bool = False,
-        stream: Any = None,
-        pipeline: Pipeline | str | None = None,
-        dump_dir: str | os.PathLike[str] | None = None,
-        seed: int = 0,
-        mesh: jax.sharding.Mesh | None = None,
-        shard: ShardRules = (),
-    ) -> None:
-        placement = Placement(device, mesh)
-        if shard:
+    def __init__(self, model: ModelSource, *, initializers: Supplied | None = None, **options: Unpack[Options]) -> None:
+        self._executor = executor = executor_for(options)
+        if shard := options.get("shard"):
             model = load(model)
-            placement.shard(list(model.initializers.values()), shard)
-        self.device = placement.device
-        self._ordering = Ordering(self.device, stream)
-        self._compiler = Compiler(self.device, target_for(self.device, precision), deterministic, dump_dir)
-        passes = pipeline_for(pipeline, precision)
-        self._binding = Binding(model, initializers, passes, self._compiler, dump_dir, placement)
+            executor.placement.shard(list(model.initializers.values()), shard)
+        self.device = executor.placement.device
+        self._ordering = Ordering(self.device, options.get("stream"))
+        passes = pipeline_for(options.get("pipeline"), executor.compiler.target.precision)
+        self._binding = Binding(model, initializers, passes, executor)
         check_plan(self._binding.source.graph)
         self._output_names = [tensor.name for tensor in self._binding.model.graph.outputs]
-        self._keys = zip(itertools.repeat(seed), itertools.count())  # unlike a generator, safe across threads
+        self._keys = zip(itertools.repeat(options.get("seed", 0)), itertools.count())  # safe across threads
 
     def __call__(
         self, inputs: Mapping[str, Any], *, stream: Any = None, out: Mapping[str, Any] | None = None
     ) -> dict[str, jax.Array]:
-        """The outputs by name, on the device.
+        """The outputs by name, on the device. On a GPU it returns once the work is launched.
 
         Args:
             inputs: Arrays by name. Another library's GPU tensors are read in place where their layout allows.
@@ -85,11 +60,18 @@ class Session:
         return self._ordering.run(self._run, inputs, stream, out)
 
     def _run(self, inputs: Mapping[str, Any], on_host: bool = False) -> dict[str, jax.Array]:
-        key = np.array(next(self._keys), np.uint32) if self._binding.tuner.forward.is_random else None
-        return self._binding.run(inputs, key, on_host)
+        dispatcher, weights = self._binding.current
+        call = dispatcher.call(dispatcher.checked(inputs), self._warm)
+        key = np.array(next(self._keys), np.uint32) if call.program.is_random else None
+        return self._executor.run(call, weights, key, None, on_host, not on_host)
 
     def _run_for_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return self._run(inputs, on_host=True)
+
+    def _warm(self, call: Call) -> None:
+        rehearsal = Rehearsal(self._executor)
+        weights = rehearsal.hold({tensor.name: tensor.weight for tensor in self._binding.current[0].forward.weights})
+        rehearsal.run(call, weights, np.zeros(2, np.uint32) if call.program.is_random else None)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all, as NumPy arrays, like onnxruntime's `run`."""
@@ -97,11 +79,27 @@ class Session:
             if name not in self._output_names:
                 raise InputError(f"the model has no output {name!r}.{suggestion(name, self._output_names)}")
         outputs = self._ordering.run(self._run_for_host, input_feed)
-        try:
-            return [_on_host(outputs[name]) for name in output_names or self._output_names]
-        except jax.errors.JaxRuntimeError as error:  # a GPU may report a failure only once the result is read
-            raise_if_out_of_memory(error, self.device)
-            raise
+        if self._executor.runs_ahead:
+            self._executor.wait()
+        return [_on_host(outputs[name]) for name in output_names or self._output_names]
+
+    def prepare(self, *shapes: Shapes, up_to: bool = False) -> None:
+        """Compiles now, so that no call with these shapes waits for a compile.
+
+        Args:
+            shapes: For each executable: inputs' shapes, sizes of named axes, or example inputs.
+            up_to: Makes each serve smaller inputs too, but for those with an axis of size 1 where it has a longer one.
+
+        Example:
+            session.prepare({"batch": 1, "sequence": 512}, {"batch": 32, "sequence": 512}, up_to=True)
+        """
+        for each in shapes:
+            self._warm(self._binding.current[0].prepare(abstract_inputs(self._binding.model, each), up_to))
+
+    def wait(self) -> None:
+        """Waits for this thread's last call, and raises if it failed. It also waits for a compile in the background."""
+        self._executor.wait()
+        self._binding.current[0].wait()
 
     def update_initializers(self, initializers: Supplied) -> None:
         """Swaps the named weights for copies of these, with no compile. A call in flight ends on the old ones."""
@@ -120,7 +118,7 @@ class Session:
 
     @property
     def compile_count(self) -> int:
-        return self._compiler.compile_count
+        return self._executor.compiler.compile_count
 
 
 def _on_host(value: Any) -> Any:

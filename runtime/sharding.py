@@ -36,6 +36,7 @@ class Placement:
         self._specs: dict[str, PartitionSpec] = {}
         if mesh is None:
             self.mesh, self.device = None, choose_device(device)
+            self._whole = jax.sharding.make_single_device_sharding(self.device)
             return
         if not isinstance(mesh, Mesh):
             raise OptionError(f"mesh must be a jax.sharding.Mesh; found {type(mesh).__name__}")
@@ -89,8 +90,14 @@ class Placement:
     def of(self, weight: str | None = None) -> Sharding:
         """The sharding of the named weight; that of any other array is replicated."""
         if self.mesh is None:
-            return jax.sharding.make_single_device_sharding(self.device)
+            return self._whole
         return NamedSharding(self.mesh, self._specs.get(weight or "", PartitionSpec()))
+
+    def of_batch(self, array: Any) -> Sharding:
+        """An array that does not divide evenly over the mesh, like a short batch, is replicated."""
+        if self.mesh is not None and math.prod(array.shape) and array.ndim and array.shape[0] % self._ways == 0:
+            return NamedSharding(self.mesh, PartitionSpec(self._axis))
+        return self.of()
 
     def place(self, values: Any, sharding: Sharding) -> jax.Array:
         """`values`, which every process holds whole, as an array of which each device holds its part."""
@@ -111,15 +118,22 @@ class Placement:
             DeviceWeights(weights, self.device, earlier) if self.mesh is None else MeshWeights(weights, self, earlier)
         )
 
-    def batch(self, feed: Mapping[str, Any], on_host: Collection[str] = ()) -> Mapping[str, Any]:
-        """The feed split over the mesh. An array that does not divide evenly, like a short batch, is replicated."""
+    def batch(self, feed: Mapping[str, Any], on_host: Collection[str] = (), copy: bool = False) -> Mapping[str, Any]:
+        """The feed for these devices. With `copy`, the caller may overwrite its arrays while they are on their way."""
+        if copy:
+            feed = {name: _snapshot(value) for name, value in feed.items()}
         if self.mesh is None:
+            for name, value in feed.items():
+                if (
+                    type(value) is not np.ndarray
+                    and getattr(value, "committed", False)
+                    and value.sharding != self._whole
+                ):
+                    feed = {**feed, name: put(value, self._whole)}
             return feed
-        split = NamedSharding(self.mesh, PartitionSpec(self._axis))
 
         def place(array: Any) -> jax.Array:
-            divides = math.prod(array.shape) and array.ndim and array.shape[0] % self._ways == 0
-            return self.place(array, split if divides else self.of())
+            return self.place(array, self.of_batch(array))
 
         return {name: value if name in on_host else jax.tree.map(place, value) for name, value in feed.items()}
 
@@ -148,6 +162,12 @@ class MeshWeights:
 
     def in_use(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return contextlib.nullcontext(self.arrays)
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_snapshot(item) for item in value]
+    return value.copy() if type(value) is np.ndarray else value
 
 
 def fetch(array: jax.Array) -> np.ndarray:

@@ -15,7 +15,7 @@ Answer = TypeVar("Answer")
 logger = logging.getLogger("suture")
 
 
-def probe(otherwise: Answer) -> Callable[[Callable[Arguments, Answer]], Callable[Arguments, Answer]]:
+def probe(otherwise: Any) -> Callable[[Callable[Arguments, Answer]], Callable[Arguments, Answer]]:
     """Makes a function that reads JAX's internals answer `otherwise` under a version where they have moved."""
 
     def decorate(function: Callable[Arguments, Answer]) -> Callable[Arguments, Answer]:
@@ -57,7 +57,7 @@ def hidden_arguments(lowered: jax.stages.Lowered) -> tuple[list[int], list[Any]]
 
     None if the executable cannot be kept on disk, as when it calls Python.
     """
-    # JAX 0.12 tests this object by identity, yet pickles it by value, so an executable from disk would give odd results.
+    # JAX 0.12 tests this object by identity, yet pickles it by value, so an executable from disk would misbehave.
     if singleton := getattr(private("layout"), "AutoLayoutSingleton", None):
         copyreg.pickle(singleton, lambda _: "AutoLayout")
     lowering = lowered._lowering

@@ -17,7 +17,7 @@ from ...graph.edit import substitute
 from ...graph.errors import InputError
 from ...graph.gc_pause import collector_paused
 from ...graph.schemas import draws
-from ...graph.weights.templates import is_large
+from ...graph.weights.templates import PreparedWeight, is_large
 from ..kernels.gpu.side_streams import Streams
 from .analysis import TraceTimeValues, check_supported, host_nodes
 from .context import Array, Check, NeedsValue, current, is_known
@@ -98,6 +98,8 @@ class Program:
 
     Attributes:
         weights: The initializers that are arguments, in the order that they are passed.
+        prepared: Those of them that the runtime makes out of others.
+        inputs: The tensors that a call may feed. Trained weights are listed among a graph's inputs, but never fed.
         compiled_in: The initializers whose values are used while tracing.
         known_inputs: The names of inputs to pass as `Known`, which saves a cut.
         defaults: The values of those of them that may be left out.
@@ -117,6 +119,8 @@ class Program:
         self.compiled_in: dict[Tensor, np.ndarray] = {
             tensor: tensor.values for tensor in model.graph.initializers if tensor in early.initializers
         }
+        self.prepared = [tensor for tensor in self.weights if isinstance(tensor.weight, PreparedWeight)]
+        self.inputs = [tensor for tensor in model.graph.inputs if tensor.name not in variable]
         self.known_inputs = {tensor.name for tensor in early.inputs | early.offsets}
         self.defaults = {
             tensor: Known(self.compiled_in[tensor]) for tensor in early.inputs if tensor in self.compiled_in
@@ -138,6 +142,11 @@ class Program:
 
     def outputs(self, values: Values) -> dict[str, Any]:
         return {tensor.name: jax.tree.map(jnp.asarray, values[tensor]) for tensor in self.model.graph.outputs}
+
+
+def mark_known(program: Program, inputs: Mapping[str, Any]) -> dict[Any, Any]:
+    """`inputs` for tracing the program whole, where no cut could fetch a fed shape."""
+    return {name: Known(value) if name in program.known_inputs else value for name, value in inputs.items()}
 
 
 def _move_large_constants_out(model: Model) -> None:

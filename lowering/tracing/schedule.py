@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ class Stretch:
     end: int
     weights: list[Tensor]
     reads: list[Tensor]
+
+    @functools.cached_property
+    def weight_names(self) -> list[str]:
+        return [tensor.name for tensor in self.weights]
 
     @property
     def is_whole(self) -> bool:

@@ -16,8 +16,9 @@ from ...graph.weights.files import replacing, writing
 from ...graph.weights.memory import is_short_of_maps, release_free_memory
 from ...lowering import Target, compat
 from ..cache import Cache
-from ..devices import Device, raise_if_out_of_memory
+from ..devices import Device, check_memory, raise_if_out_of_memory
 from . import disk_cache
+from .xla_options import tuning_options
 
 MAX_EXECUTABLES = 64
 
@@ -52,41 +53,28 @@ class Compiler:
         self.executables: Cache[Any] = Cache(MAX_EXECUTABLES)
         self._waits = borrows and target.platform == "cpu"
         self._counting = threading.Lock()
-        self._dump_numbers = itertools.count()
-        self._dump_dir = None if dump_dir is None else Path(dump_dir)
+        self._dump_numbers, self._tuned_numbers = itertools.count(), itertools.count()
+        self.dump_dir = None if dump_dir is None else Path(dump_dir)
 
     @property
     def settings(self) -> Hashable:
         """All that an executable depends on, besides the function and its argument types."""
         return self.device, self.target, self.deterministic
 
+    def next_dump_dir(self) -> Path | None:
+        """The folder for the passes of one more tuned graph."""
+        return self.dump_dir and self.dump_dir / f"tuned-{next(self._tuned_numbers):02}"
+
     def call(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
         """Runs `function(*arguments)` as an executable. `key` must tell the function and its argument types apart."""
-        return self.run(self.executable(key, function, arguments, donate), *arguments)
-
-    def executable(
-        self, key: Hashable, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = ()
-    ) -> jax.stages.Compiled:
-        def make() -> jax.stages.Compiled:
-            # Each CPU kernel takes three memory maps, and XLA aborts when there are none left.
-            while is_short_of_maps() and self.executables.drop_oldest():
-                pass
-            return self.compile(function, arguments, donate)
-
         try:
-            return self.executables.get(key, make)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise_if_out_of_memory(error, self.device)
-            raise
-
-    def run(self, executable: jax.stages.Compiled, *arguments: Any, awaited: int | None = None) -> Any:
-        """`awaited` may index a part of the results that holds an array, which spares searching the rest for one."""
-        try:
+            executable = self.executables.get(key, self.compile, function, arguments, donate)
             with jax.enable_x64(True):
                 results = executable(*arguments)
             # On CPU the executable reads the caller's arrays in place, so it must end before the caller goes on.
-            if self._waits:
-                _wait_for(results if awaited is None else results[awaited])
+            # Its results are all ready at once, so the first tells for the rest.
+            if self._waits and (leaves := jax.tree_util.default_registry.flatten(results)[0]):
+                leaves[0].block_until_ready()
             return results
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise_if_out_of_memory(error, self.device)
@@ -100,20 +88,26 @@ class Compiler:
 
         The arguments may be abstract, and then placed on a GPU that this machine lacks.
         """
+        # Each CPU kernel takes three memory maps, and XLA aborts when there are none left.
+        while is_short_of_maps() and self.executables.drop_oldest():
+            pass
         started, stem = time.perf_counter(), f"executable-{next(self._dump_numbers):02}"
         is_present = self.device in jax.local_devices() or self.device.platform == "cpu"
         with jax.enable_x64(True), jax.default_device(self.device if is_present else None):
             # A new function each time, since JAX keeps what it has traced for as long as the function lives.
             # A donated argument that is never read still lends its memory to a result.
             jitted = jax.jit(lambda *values: function(*values), donate_argnums=tuple(donate), keep_unused=bool(donate))
-            lowered = jitted.trace(*arguments).lower()
+            lowered = (traced := jitted.trace(*arguments)).lower()
             self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
             options |= compat.compiler_options(self.target.platform, self.deterministic)
+            options = tuning_options(traced.jaxpr, self.target, trains=bool(donate)) | options
             can_be_kept = is_present and _is_on_one_device(arguments)
             executable = (
                 self._load_or_compile(lowered, options) if can_be_kept else compat.compile_lowered(lowered, options)
             )
         self._dump(f"{stem}.optimized.hlo", executable.as_text)
+        if is_present:
+            check_memory(executable, self.device)
         if time.perf_counter() - started > 1:  # a long compile leaves hundreds of megabytes behind
             release_free_memory()
         with self._counting:
@@ -135,18 +129,12 @@ class Compiler:
         return executable
 
     def _dump(self, name: str, text: Callable[[], str | None]) -> None:
-        if self._dump_dir is None:
+        if self.dump_dir is None:
             return
-        with writing(self._dump_dir):
-            self._dump_dir.mkdir(parents=True, exist_ok=True)
-        with replacing(self._dump_dir / name) as file:
+        with writing(self.dump_dir):
+            self.dump_dir.mkdir(parents=True, exist_ok=True)
+        with replacing(self.dump_dir / name) as file:
             file.write((text() or "").encode())
-
-
-def _wait_for(results: Any) -> None:
-    """An executable's results are all ready at once, so the first tells for the rest."""
-    if leaves := jax.tree_util.default_registry.flatten(results)[0]:
-        leaves[0].block_until_ready()
 
 
 def _is_on_one_device(arguments: Any) -> bool:

@@ -1,72 +1,103 @@
-"""Compiles what a call would run on a card, from shapes alone, and runs none of it."""
+"""Compiles what a call would run, from shapes alone, and runs none of it."""
 
-import functools
+import contextlib
 import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from ...graph import Tensor
-from ...lowering import Program
-from ...lowering.tracing.context import NeedsValue
-from ...lowering.tracing.pieces import trace_piece
-from ...lowering.tracing.program import unwrap
+from ...graph import Node
+from ...graph.errors import UnsupportedError
+from ...graph.weights.handles import Weight
+from ...lowering.tracing.program import Verdicts
+from ..dispatch.call import Arrays, Call
+from ..dispatch.executor import Executor
+from ..weights.prepared import Arguments
 from .cards import Card
-from .compiler import Compiler
 from .report import CompileReport
 
-KEY = jax.ShapeDtypeStruct((2,), "uint32")
+
+class _Absent(jax.ShapeDtypeStruct):
+    """An array that would be on the device. Unlike its base class, it can be referred to weakly."""
 
 
-class Rehearsal:
-    """The executables of one call, in their order. In each method, `beside` is what else lies on the card meanwhile."""
+class Rehearsal(Executor):
+    """An executor whose arrays are only types. What it compiles, the `real` one finds ready."""
 
-    def __init__(self, compiler: Compiler, card: Card) -> None:
-        self.target = compiler.target
-        self._compiler = compiler
+    def __init__(self, real: Executor) -> None:
+        super().__init__(real.compiler, real.placement)
+        self.runs_ahead = False
+        self._live: weakref.WeakValueDictionary[int, _Absent] = weakref.WeakValueDictionary()
+
+    def absent(self, values: Any, shardings: Any = None) -> Any:
+        """A pytree with its arrays as types."""
+
+        def leaf(value: Any, sharding: Any = None) -> _Absent:
+            if not isinstance(value, _Absent):
+                value = _Absent(value.shape, value.dtype, sharding=sharding or self.placement.of())
+                self._live[id(value)] = value
+            return value
+
+        return jax.tree.map(leaf, values, *([] if shardings is None else [shardings]))
+
+    def hold(self, weights: Mapping[str, Weight], earlier: Arguments | None = None) -> Arguments:
+        return Arguments(
+            _AbsentWeights(weights, self.absent(dict(weights), {n: self.placement.of(n) for n in weights}))
+        )
+
+    def stage(self, call: Call) -> tuple[Arrays, bool]:
+        fed = {name: value for name, value in call.feed.items() if name not in call.program.known_inputs}
+        for name in call.feed.keys() - fed.keys():
+            if isinstance(call.feed[name], jax.ShapeDtypeStruct):
+                raise UnsupportedError(f"the value of {name!r} decides a shape, so give an example of that input")
+        return {**call.feed, **self.absent(fed, jax.tree.map(self.placement.of_batch, fed))}, True
+
+    def run(self, call: Call, *arguments: Any, **options: Any) -> dict[str, Any]:
+        return super().run(Call(call.program, call.feed), *arguments, **options)
+
+    def launch(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
+        return self.absent(self._compile(key, function, self.absent(arguments), donate).out_info)
+
+    def review(self, verdicts: Verdicts) -> None:
+        """There is nothing to read."""
+
+    def needs_values(self, node: Node) -> None:
+        raise UnsupportedError(
+            f"{node.label} needs the host or the values of the inputs, so the model is not one executable"
+        )
+
+    def _compile(self, key: Hashable, function: Any, arguments: Any, donate: Sequence[int]) -> jax.stages.Compiled:
+        return self.compiler.executables.get(key, self.compiler.compile, function, arguments, donate)
+
+
+class Survey(Rehearsal):
+    """A rehearsal for a card that need not be there, which notes what each executable would take."""
+
+    def __init__(self, real: Executor, card: Card) -> None:
+        super().__init__(real)
         self._card = card
         self._turns: list[tuple[CompileReport, int]] = []
 
     def report(self) -> CompileReport:
         return CompileReport.in_turn(self._turns)
 
-    def call(self, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = (), beside: Any = ()) -> Any:
-        """The types of `function(*arguments)`, as one executable."""
-        on_card = jax.sharding.make_single_device_sharding(self._card.device)
-        placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=on_card), arguments)
+    def _compile(self, key: Hashable, function: Any, arguments: Any, donate: Sequence[int]) -> jax.stages.Compiled:
         with tempfile.TemporaryDirectory() as dump:
-            executable = self._compiler.compile(function, placed, donate, xla_dump_to=dump, xla_dump_hlo_as_text=True)
+            executable = self.compiler.compile(function, arguments, donate, xla_dump_to=dump, xla_dump_hlo_as_text=True)
             report = CompileReport.of(executable, self._card, Path(dump))
         read = set(map(id, jax.tree.leaves(arguments)))
-        idle = {id(leaf): leaf for leaf in jax.tree.leaves(beside) if id(leaf) not in read}
-        self._turns.append((report, sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in idle.values())))
-        return executable.out_info
+        idle = [array for key, array in self._live.items() if key not in read]
+        self._turns.append((report, sum(math.prod(array.shape) * array.dtype.itemsize for array in idle)))
+        return executable
 
-    def in_pieces(
-        self, program: Program, weights: Mapping[str, Any], feed: Mapping[str, Any], beside: Any = ()
-    ) -> dict[str, Any]:
-        """The types of the outputs of a program that is too long for one executable."""
-        schedule, graph, position = program.schedule, program.model.graph, 0
-        if program.host_nodes:
-            raise NeedsValue(None, program.host_nodes[0])
-        values: dict[Tensor, Any] = program.defaults | {t: feed[t.name] for t in graph.inputs if t.name in feed}
-        values |= {tensor: weights[tensor.name] for tensor in program.weights}
-        while position < len(schedule.nodes):
-            stretch = schedule.stretch(position)
-            stop, results, *_ = self.call(
-                functools.partial(trace_piece, program, self.target, stretch),
-                *([values[tensor] for tensor in tensors] for tensors in (stretch.weights, stretch.reads)),
-                *(KEY, {}),
-                beside=(beside, weights, feed, list(values.values())),
-            )
-            if (position := stop.position) < stretch.end:
-                raise NeedsValue(None, schedule.nodes[position])
-            values.update(zip(stop.written, results))
-            values = {
-                tensor: value for tensor, value in values.items() if schedule.last_read.get(tensor, 0) >= position
-            }
-        values |= program.compiled_in
-        return {tensor.name: unwrap(values[tensor]) for tensor in graph.outputs}
+
+class _AbsentWeights:
+    def __init__(self, handles: Mapping[str, Weight], arrays: dict[str, Any]) -> None:
+        self.handles, self.arrays = handles, arrays
+
+    def in_use(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return contextlib.nullcontext(self.arrays)

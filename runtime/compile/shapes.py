@@ -10,13 +10,19 @@ from ...graph import Model, Tensor
 from ...graph.errors import InputError, suggestion
 from ...graph.ir import is_fixed
 from ...graph.listing import type_text
+from ..dispatch.inputs import check_array
 
-Shapes = Mapping[str, int | Sequence[int]]
+Shapes = Mapping[str, int | Sequence[int] | Any]
 
 
 def abstract_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
-    """The required inputs' types. `shapes` gives inputs' shapes, or sizes of named axes; the rest follow by name."""
+    """The required inputs' types. `shapes` gives inputs' shapes, or sizes of named axes; the rest follow by name.
+
+    An array in place of a shape is an example of that input, and is returned as it is.
+    """
     inputs = {tensor.name: tensor for tensor in model.required_inputs}
+    examples = {n: check_array(inputs[n], x) for n, x in shapes.items() if n in inputs and getattr(x, "shape", None)}
+    shapes = {**shapes, **{name: example.shape for name, example in examples.items()}}
     axes = {size for tensor in inputs.values() for size in tensor.shape or () if isinstance(size, str)}
     stated = {name: _sizes_of(name, shape) for name, shape in shapes.items()}
     bound: dict[Any, int] = {}
@@ -31,7 +37,7 @@ def abstract_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
         else:
             hint = suggestion(name, [*inputs, *sorted(axes)]) or f" Its inputs are {list(inputs)}."
             raise InputError(f"the model has no input or axis {name!r}.{hint}")
-    return {name: _abstract(tensor, stated.get(name), bound) for name, tensor in inputs.items()}
+    return {name: _abstract(tensor, stated.get(name), bound) for name, tensor in inputs.items()} | examples
 
 
 def _sizes_of(name: str, shape: Any) -> tuple[int, ...]:

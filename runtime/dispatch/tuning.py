@@ -1,147 +1,201 @@
-"""Chooses the program that serves a batch: the model specialized to its shapes, its device and its live rows."""
+"""The programs for one set of input shapes: the static model, packed to its live rows and tuned for its device."""
+
+from __future__ import annotations
 
 import functools
-import itertools
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
+
+import jax
 
 from ...graph import Model
 from ...graph.gc_pause import collector_paused
-from ...graph.traits import flops, is_static
-from ...lowering import Program, Target, compat
-from ...lowering.specialize.static import specialize
-from ...passes import ChannelsLast, FuseAttention, Gradient, Pass, Pipeline, WidenVectorProducts
-from ...passes.cpu.loop_over_batch import LoopOverBatch
-from ...passes.cpu.trim_activations import TrimActivations
-from ...passes.prepare_weights import PrepareWeights
+from ...graph.traits import flops, is_heavy, is_static
+from ...lowering import Program
+from ...lowering.specialize.static import Specialized, specialize
+from ...passes import Gradient, Pipeline
 from ..cache import Cache
-from ..compile.compiler import MAX_EXECUTABLES
+from ..compile.compiler import MAX_EXECUTABLES, Compiler
+from ..platforms import platform_named
 from .batch_planner import BatchPlanner
-from .buckets import Buckets
+from .call import Arrays, Call, Warm
+from .checks import HostChecks
+from .history import History, power_of_two
+from .ledger import EXPECTED_CALLS, Ledger, Sizes, envelope, fits
 
+# A backward pass has twice the forward's arithmetic, and about twice its kernels.
+_STEP_OVER_FORWARD = 3
+# Moving rows costs about this share of the arithmetic.
+_PACKING_SHARE = 0.03
 
-@dataclass(frozen=True)
-class Tuning:
-    """What pays on one platform.
-
-    Attributes:
-        min_saved_flops: The least forward work that skipping dead rows must save, to earn its planning and compiles.
-        passes: Rewrites for a graph with static shapes.
-        on_one_device: Further ones, where no mesh splits the batch or the weights.
-        for_inference: Further ones there, for a graph that gets no gradient.
-        after_gradient: Rewrites for the backward pass.
-    """
-
-    min_saved_flops: float
-    passes: Sequence[Pass] = ()
-    on_one_device: Sequence[Pass] = ()
-    for_inference: Sequence[Pass] = ()
-    after_gradient: Sequence[Pass] = ()
-
-
-TUNINGS = {
-    "cpu": Tuning(
-        5e8,
-        [ChannelsLast(), *([] if compat.HAS_FAST_VECTOR_PRODUCTS else [WidenVectorProducts()])],
-        on_one_device=[PrepareWeights()],
-        for_inference=[LoopOverBatch()],
-        after_gradient=[TrimActivations()],
-    ),
-    "gpu": Tuning(5e10, [FuseAttention()]),
-}
-_HEAVY_OPS = {"Conv", "Gemm", "MatMul"}
+logger = logging.getLogger("suture")
 
 
 class Tuner:
-    """Makes programs from one model. It holds no weight arrays, so variants of a model can share it.
-
-    Args:
-        finish: Passes that run after the tuning ones, such as Gradient.
-        variable: The names of initializers that are trained.
-        dump_dir: Gets a folder `tuned-NN` with the passes of each tuned program.
-        has_one_device: Whether rows may move between the examples of a batch, and the host can read every weight.
+    """What all the programs of one model share. It holds no weight arrays, so variants of the model share it too.
 
     Attributes:
-        forward: The program for `model` as it is. A tuned program reads only weights that this one reads.
-        buckets: Like `select`, but pads the axes that keep changing, so that they share programs.
+        finish: Passes that run after the tuning ones, such as Gradient.
+        variable: The names of initializers that are trained.
+        price: The seconds that one more executable is expected to take to compile.
     """
 
     def __init__(
         self,
         model: Model,
-        target: Target,
-        finish: Pipeline | None = None,
-        variable: Collection[str] = (),
-        dump_dir: str | os.PathLike[str] | None = None,
-        has_one_device: bool = True,
+        compiler: Compiler,
+        has_mesh: bool,
+        history: History,
+        finish: Pipeline,
+        variable: Collection[str],
     ) -> None:
-        self.forward = Program(model, variable)
-        self._target = target
-        self._tuning = TUNINGS.get(target.platform, TUNINGS["gpu"])
-        self._finish = finish or Pipeline()
-        self._variable = variable
-        self._has_one_device = has_one_device
-        self._dump_dirs = (dump_dir and Path(dump_dir, f"tuned-{count:02}") for count in itertools.count())
-        self._choosers: Cache[_Chooser] = Cache(MAX_EXECUTABLES)
-        graph = self.forward.model.graph
-        self._is_tunable = (
-            any(node.kind in _HEAVY_OPS for node in graph.nodes)
-            and all(tensor.dtype is not None and tensor.dtype != object for tensor in graph.inputs)
-            and self.forward.known_inputs.isdisjoint(tensor.name for tensor in self.forward.model.required_inputs)
-        )
-        self._input_count = len(self.forward.model.required_inputs)
-        self.buckets = Buckets(self.forward, target, variable, self.select, self._tune)
-
-    @functools.cached_property
-    def general(self) -> Program:
-        """The finished program for any shapes, which serves where there is no tuned one."""
-        return Program(self._finish.run(self.forward.model), self._variable) if self._finish.passes else self.forward
-
-    def select(self, inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
-        """The program for these checked inputs, and what to feed it. Inputs may be `jax.ShapeDtypeStruct`s."""
-        if not self._is_tunable or len(inputs) != self._input_count:
-            return self.general, inputs
-        shapes = tuple([value.shape for value in inputs.values()])
-        return self._choosers.get(shapes, lambda: self._chooser(inputs))(inputs)
-
-    def _chooser(self, inputs: Mapping[str, Any]) -> "_Chooser":
-        return self._tune(self.forward, inputs) or (lambda inputs: (self.general, inputs))
+        self.target, self.is_deterministic, self.has_mesh = compiler.target, compiler.deterministic, has_mesh
+        self.history, self.finish, self.variable = history, finish, variable
+        self.platform = platform = platform_named(self.target.platform)
+        factor = _STEP_OVER_FORWARD if finish.passes else 1
+        self.products = sum(map(is_heavy, model.graph.all_nodes()))
+        self.price = factor * (platform.compile_seconds[0] + platform.compile_seconds[1] * self.products)
+        self.seconds_per_flop = factor / platform.flops_per_second[self.target.precision]
+        self._dump_dir = compiler.next_dump_dir
+        self._background: Future[None] | None = None
+        self._worker = ThreadPoolExecutor(1, "suture-compile")
 
     @collector_paused()
-    def _tune(self, forward: Program, inputs: Mapping[str, Any]) -> "_Chooser | None":
-        static = specialize(forward, self._target, inputs, self._variable)
-        if static is None:
-            return None
-        programs: Cache[Program] = Cache(MAX_EXECUTABLES)
-        work = sum(flops(node) for node in static.graph.nodes if is_static(node))
-        may_pack = self._has_one_device and work > self._tuning.min_saved_flops
-        planner = BatchPlanner(static) if may_pack else None
-
-        def choose(inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any]]:
-            if planner is None:  # the same object, which tells that the choice did not depend on the values
-                return programs.get(None, lambda: self._program(static, [])), inputs
-            need = planner.need(inputs)
-            wanted = planner.rounded([1 << (size - 1).bit_length() for size in need.sizes]) if need else planner.limits
-            if need is None or work - planner.flops(wanted) <= max(self._tuning.min_saved_flops, 0.05 * work):
-                return programs.get(None, lambda: self._program(static, [])), {**inputs}
-            return programs.get(wanted, lambda: self._program(static, planner.passes(wanted))), {
-                **inputs,
-                **need.feed(wanted),
-            }
-
-        return choose
+    def tune(self, forward: Program, inputs: Arrays, is_padded: bool = False) -> Tuned | None:
+        """The programs for inputs of these shapes, or None if some shape also depends on their values."""
+        static = specialize(forward, self.target, inputs, self.variable)
+        return None if static is None else Tuned(self, static, is_padded)
 
     @collector_paused()
-    def _program(self, static: Model, packing: Sequence[Pass]) -> Program:
-        tuning, finish = self._tuning, self._finish.passes
-        alone = [*tuning.on_one_device, *(() if finish else tuning.for_inference)] if self._has_one_device else []
+    def program(self, static: Model, packing: Sequence[Any]) -> Program:
+        platform, finish = self.platform, self.finish.passes
+        alone = [] if self.has_mesh else [*platform.on_one_device, *(() if finish else platform.for_inference)]
         # A user's own late passes, such as Recompute, have the last word.
-        backward = tuning.after_gradient if finish and isinstance(finish[-1], Gradient) else ()
-        pipeline = Pipeline([*packing, *tuning.passes, *alone, *finish, *backward])
-        return Program(pipeline.run(static, next(self._dump_dirs)), variable=static.initializers)
+        backward = platform.after_gradient if finish and isinstance(finish[-1], Gradient) else ()
+        pipeline = Pipeline([*packing, *platform.passes, *alone, *finish, *backward])
+        return Program(pipeline.run(static, self._dump_dir()), variable=static.initializers)
+
+    def add(self, ledger: Ledger, capacities: Sizes, saving: float, compile_ahead: Callable[[], Any] | None) -> bool:
+        """Adds an executable that has earned its compile. Returns whether the call in hand should wait for it.
+
+        With `compile_ahead` it is compiled in the background, unless it would save this call more than that takes.
+        """
+        if not self.history.has_room:
+            return False
+        if compile_ahead is None or saving > self.price:
+            ledger.held.append(capacities)
+            return True
+
+        def work() -> None:
+            try:
+                compile_ahead()
+            except Exception as error:  # the executable that serves these calls goes on doing so
+                logger.info("a tighter executable could not be compiled: %s", error)
+                self.price *= 2  # so that it is seldom tried again
+            else:
+                with self.history.lock:
+                    ledger.held.append(capacities)
+
+        if self._background is None or self._background.done():
+            self._background = self._worker.submit(work)
+        return False
+
+    def wait(self) -> None:
+        wait([self._background] if self._background else [])
 
 
-_Chooser = Callable[[Mapping[str, Any]], tuple[Program, Mapping[str, Any]]]
+class Tuned:
+    """Chooses, for each batch, how many rows its executable has room for.
+
+    Attributes:
+        seconds: What a call takes with every row computed.
+    """
+
+    def __init__(self, tuner: Tuner, static: Specialized, is_padded: bool) -> None:
+        self._tuner, self._static, self._is_padded = tuner, static.model, is_padded
+        self._programs: Cache[Program] = Cache(MAX_EXECUTABLES)
+        self._checks = HostChecks(static.input_checks()) if tuner.platform.runs_ahead else None
+        work = sum(flops(node) for node in static.model.graph.nodes if is_static(node))
+        self.seconds = work * tuner.seconds_per_flop
+        self._packing_flops = max(tuner.platform.packing_flops, _PACKING_SHARE * work)
+        planner = BatchPlanner(static.model) if work > self._packing_flops and not tuner.has_mesh else None
+        self._planner = planner if planner and planner.limits else None
+        self._limits: Sizes = self._planner.limits if self._planner else ()
+        shapes = [tensor.shape for tensor in static.model.required_inputs]
+        self._kind, self._examples = f"rows {shapes} {self._limits}", max(shape[:1] for shape in [(1,), *shapes])[0]
+        self._cost = functools.lru_cache(1024)(self._seconds_at)
+        if self._planner is None:
+            tuner.history.ledger(self._kind).held = [()]
+
+    def call(self, inputs: Arrays, warm: Warm | None = None) -> Call:
+        if self._planner is None:
+            return Call(self._program(()), inputs, self._checks)
+        need = self._planner.need(inputs)
+        if need is not None and self._tuner.is_deterministic:
+            capacities = self._coarse(need.sizes)
+        else:
+            with self._tuner.history.lock:
+                capacities = self._choose(need, inputs, warm)
+        return self._call(capacities, need, inputs)
+
+    def foresee(self, batches: Sequence[Arrays], repeats: float) -> None:
+        """Chooses the executables for a run that has `repeats` times as many batches as these."""
+        if self._planner is None or self._tuner.is_deterministic:
+            return
+        needs: list[Any] = [self._planner.need(batch) for batch in batches]
+        largest = self._or_whole(envelope(need.roomy(1 if repeats > 1 else 0) for need in needs))
+        calls = Counter(self._or_whole(self._planner.rounded(need.sizes)) for need in needs)
+        self._tuner.history.ledger(self._kind).foresee(largest, calls, repeats, self._cost, self._tuner.price)
+
+    def _call(self, capacities: Sizes, need: Any, inputs: Arrays) -> Call:
+        feed = inputs if capacities == self._limits else {**inputs, **need.feed(capacities)}
+        return Call(self._program(capacities), feed, self._checks)
+
+    def _program(self, capacities: Sizes) -> Program:
+        return self._programs.get(capacities, self._make_program, capacities)
+
+    def _make_program(self, capacities: Sizes) -> Program:
+        return self._tuner.program(self._static, self._planner.passes(capacities) if self._planner else [])
+
+    def _choose(self, need: Any, inputs: Arrays, warm: Warm | None) -> Sizes:
+        assert self._planner is not None
+        tuner, cost, ledger = self._tuner, self._cost, self._tuner.history.ledger(self._kind)
+        served = ledger.cheapest(self._limits if need is None else need.sizes, cost)
+        if served is None:
+            # A server's padded shapes are many, so each starts with the one executable that fits all of its calls.
+            is_whole = need is None or (warm and self._is_padded) or not tuner.history.has_room
+            ledger.held.append(served := self._limits if is_whole else self._roomy(need, ledger))
+        if need is None:
+            return self._limits
+        better = ledger.note(self._or_whole(self._planner.rounded(need.sizes)), served, cost, tuner.price)
+        if better is None or not fits(need.sizes, better):
+            return served
+        types = {name: jax.ShapeDtypeStruct(value.shape, value.dtype) for name, value in inputs.items()}
+        ahead = None if warm is None else lambda: warm(self._call(better, need, types))
+        return better if tuner.add(ledger, better, cost(served) - cost(better), ahead) else served
+
+    def _roomy(self, need: Any, ledger: Ledger) -> Sizes:
+        """Capacities for a batch that fits none so far, with as much headroom as costs less than another compile."""
+        ample = 3.5 + 16 / self._examples  # few examples tell the spread of batches poorly
+        allowed = self._cost(need.roomy(0)) + self._tuner.price / EXPECTED_CALLS
+        choices = (need.roomy(deviations) for deviations in (ample, 2, 1))
+        roomy = next((each for each in choices if self._cost(each) <= allowed), need.roomy(2 if ledger.held else 0))
+        return self._or_whole(envelope([roomy, *ledger.held]))
+
+    def _coarse(self, sizes: Sizes) -> Sizes:
+        """Capacities that follow from the batch alone, in steps that are each worth a compile."""
+        steps = next((n for n in (16, 8, 4) if self.seconds / n * EXPECTED_CALLS > self._tuner.price), 2)
+        strides = [-(-limit // steps) for limit in self._limits]
+        rounded = [min(-(-size // by) * by, power_of_two(size)) for size, by in zip(sizes, strides)]
+        return self._or_whole(tuple(map(min, map(max, rounded, sizes), self._limits)))
+
+    def _or_whole(self, capacities: Sizes) -> Sizes:
+        return capacities if self._cost(capacities) < self._cost(self._limits) else self._limits
+
+    def _seconds_at(self, capacities: Sizes) -> float:
+        assert self._planner is not None
+        overhead = 0 if capacities == self._limits else self._packing_flops
+        return (self._planner.flops(capacities) + overhead) * self._tuner.seconds_per_flop

@@ -15,10 +15,10 @@ from ...graph.io.loading import ModelSource, load
 from ...graph.parameters.selection import parameters
 from ...lowering import Program
 from ...lowering.tracing.context import NeedsValue, Trace, is_traced, tracing
-from ..defaults import pipeline_for
 from ..devices import choose_device, target_for
 from ..dispatch.inputs import check_array, check_inputs
 from ..forks import refuse_after_fork
+from ..options import pipeline_for
 
 
 def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[..., dict[str, Any]], dict[str, Any]]:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from rich.console import Console
 
 from ...graph.errors import OptionError
 from .checkpoint import CheckpointError, checkpoint_file, read_header
-from .dataset import Dataset
+from .dataset import Batch, Dataset
 from .interrupts import uninterrupted
 from .metrics import MetricsFile
 from .trainer import Trainer
+
+_MAX_SAMPLED_STEPS = 2048
+_MAX_SAMPLED_BYTES = 1 << 26
 
 
 def count_steps(examples: int, batch_size: int, epochs: int = 1, drop_last: bool = False) -> int:
@@ -73,15 +77,33 @@ def fit(
         if checkpoint_file(checkpoint).exists():
             result = _resume(trainer, checkpoint, settings)
             console.print(f"resuming from step {trainer.step_count}")
+    recorded = trainer.step_count
     log = MetricsFile(Path(metrics), trainer.step_count) if metrics and is_first_host else None
 
-    def record(**values: Any) -> None:
-        values = {"step": trainer.step_count, "epoch": math.ceil(trainer.step_count / per_epoch), **values}
+    def record(step: int, **values: Any) -> None:
+        values = {"step": step, "epoch": math.ceil(step / per_epoch), **values}
         result.update(values)
         if log:
             log.write(values)
 
+    def record_ended_step() -> None:
+        """On a GPU that is the one before the newest, since waiting for each would leave the card idle."""
+        nonlocal recorded
+        if (report := trainer.last_report).step <= recorded:
+            return
+        recorded, loss = report.step, report.loss
+        record(recorded, loss=loss, gradient_norm=report.gradient_norm, skipped_steps=report.skipped_steps)
+        bar.update(task, completed=recorded, description=f"epoch {result['epoch']}  loss {loss:.4f}")
+        if not console.is_terminal and recorded % max(total // 20, 1) == 0:
+            console.print(f"step {recorded}/{total}: loss {loss:.4f}")
+
+    def catch_up() -> None:
+        with uninterrupted():
+            trainer.wait()
+            record_ended_step()
+
     def save() -> None:
+        catch_up()
         if checkpoint is not None:
             with uninterrupted():
                 trainer.save_checkpoint(checkpoint, {"settings": settings, "result": result})
@@ -90,9 +112,10 @@ def fit(
         step = trainer.step_count
         is_due = step == total or (step and step % (evaluate_every or per_epoch) == 0)
         if evaluate and is_due and result.get("evaluated_at") != step:
+            catch_up()
             measures = {name: float(value) for name, value in evaluate().items()}
             with uninterrupted():
-                record(**{f"eval_{name}": value for name, value in measures.items()})
+                record(step, **{f"eval_{name}": value for name, value in measures.items()})
                 result["evaluated_at"] = step
             console.print(f"step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in measures.items()))
 
@@ -100,20 +123,29 @@ def fit(
     def order_of(epoch: int) -> np.ndarray:
         return np.random.default_rng([seed, epoch]).permutation(len(data)) if shuffle else np.arange(len(data))
 
+    def batch(step: int) -> Batch:
+        epoch, index = divmod(step, per_epoch)
+        return data[order_of(epoch)[index * batch_size :][:batch_size]]
+
+    if not trainer.step_count:  # a resumed run has its choice from the checkpoint
+        planned = epochs * per_epoch
+        trainer.expect(map(batch, _sample(planned, per_epoch, batch(0))), planned)
     try:
-        with _progress_bar(console) as bar:
+        with _progress_bar(console) as bar, ThreadPoolExecutor(1) as reader:
             task = bar.add_task("", total=total, completed=trainer.step_count)
             evaluate_if_due()  # in case the last run was stopped in the middle of it
+            coming = reader.submit(batch, trainer.step_count)
             while trainer.step_count < total:
-                epoch, index = divmod(trainer.step_count, per_epoch)
+                inputs, labels = coming.result()
+                coming = reader.submit(batch, trainer.step_count + 1)
+                if is_last := trainer.step_count + 1 == total:
+                    catch_up()
                 with uninterrupted():
-                    loss = float(trainer.step(*data[order_of(epoch)[index * batch_size :][:batch_size]]))
-                    if trainer.step_count == total:
+                    trainer.step(inputs, labels)
+                    if is_last:
                         trainer.flush()
-                    record(loss=loss, gradient_norm=trainer.gradient_norm, skipped_steps=trainer.skipped_steps)
-                bar.update(task, advance=1, description=f"epoch {epoch + 1}  loss {loss:.4f}")
-                if not console.is_terminal and trainer.step_count % max(total // 20, 1) == 0:
-                    console.print(f"step {trainer.step_count}/{total}: loss {loss:.4f}")
+                        trainer.wait()
+                    record_ended_step()
                 evaluate_if_due()
                 if trainer.step_count % checkpoint_every == 0 and trainer.step_count < total:
                     save()
@@ -124,6 +156,13 @@ def fit(
         raise
     save()
     return {name: value for name, value in result.items() if name != "evaluated_at"}
+
+
+def _sample(steps: int, per_epoch: int, first: Batch) -> list[int]:
+    """The steps whose batches stand for the run: as many as are cheap to hold, with an epoch's last among them."""
+    size = sum(array.nbytes for array in jax.tree.leaves(first))
+    count = min(steps, _MAX_SAMPLED_STEPS, _MAX_SAMPLED_BYTES // max(size, 1) + 1)
+    return sorted({*range(count), per_epoch - 1})
 
 
 def _resume(trainer: Trainer, checkpoint: str | os.PathLike[str], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ...passes.training.lora import LoRA, MergeLoRA, adapters
 from ...passes.training.modes import InferenceMode, TrainingMode, statistics, updated_statistics
 from ...passes.training.recompute import Recompute
 from ...passes.training.untie import Untie
-from ..defaults import pipeline_for, split_before
+from ..options import pipeline_for, split_before
 from ..weights.overrides import Supplied, with_initializers
 
 

@@ -1,6 +1,5 @@
 """A model joined to its loss, with or without the gradient."""
 
-import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,10 +9,11 @@ import numpy as np
 from ...graph import Builder, Model, Tensor, Variable, prune
 from ...graph.errors import OptionError
 from ...graph.gc_pause import collector_paused
-from ...lowering import Program, Target
 from ...passes import Gradient, Pipeline
 from ...passes.training.modes import updated_statistics
-from ..dispatch.tuning import Tuner
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.executor import Executor
+from ..dispatch.history import History
 from .criteria import Arrays, Criterion, Probe
 from .update import Measured
 
@@ -33,7 +33,6 @@ class Objective:
         reached: Those of `wrt` that the loss depends on. Each has the output `<name>_grad`.
         statistics: The output that holds the next value of each running statistic.
         scale: The name of the input for the loss scale, if there is one.
-        is_cut: Whether a shape has been found to depend on data, so that the step cannot be one executable.
     """
 
     @collector_paused()
@@ -42,14 +41,13 @@ class Objective:
         forward: Model,
         criterion: Criterion,
         example: tuple[Arrays, Any, Probe],
-        target: Target,
+        executor: Executor,
         *,
         variable: Collection[str],
         wrt: Sequence[str] | None = None,
         scaled: bool = False,
         late_passes: Pipeline | None = None,
-        has_one_device: bool = True,
-        dump_dir: str | os.PathLike[str] | None = None,
+        history: History | None = None,
     ) -> None:
         self.model = model = forward.copy()
         graph = model.graph
@@ -58,7 +56,7 @@ class Objective:
         b = Builder(model)
         loss, self.labels = criterion.build(b, *example)
         loss.name, loss.shape = b.names.fresh("loss"), ()
-        self.loss, self.scale, self.is_cut = loss.name, None, False
+        self.loss, self.scale = loss.name, None
         graph.outputs = [loss, *tracked]
         differentiated = loss
         if scaled:
@@ -69,13 +67,11 @@ class Objective:
             graph.outputs.append(differentiated)
         graph.nodes += b.nodes
         prune(model)
-        self._tensors = {tensor.name for tensor in graph.inputs if tensor.dtype is not None}
-        self._shapes: dict[Any, None] = {}
         self.finish = Pipeline()
         self.reached = [] if wrt is None else _reached(model, differentiated, wrt)
         if wrt is not None:
             self.finish = Pipeline([Gradient(differentiated.name, self.reached), late_passes or Pipeline()])
-        self.tuner = Tuner(model, target, self.finish if wrt else None, variable, dump_dir, has_one_device)
+        self.dispatcher = Dispatcher(model, executor, self.finish, variable, history)
 
     def feed(self, inputs: Arrays, labels: Any, scale: Any = None) -> dict[str, Any]:
         """The graph's inputs, from checked model inputs and labels."""
@@ -83,22 +79,6 @@ class Objective:
         for tensor, array in zip(self.labels, jax.tree.leaves(labels)):
             feed[tensor.name] = _as_declared(tensor, array)
         return feed if self.scale is None else feed | {self.scale: scale}
-
-    def select(self, feed: Arrays, *, pad: bool) -> tuple[Program, Arrays]:
-        if not pad:
-            return self.tuner.select(feed)
-        self._shapes.setdefault(tuple((name, np.shape(value)) for name, value in feed.items() if name in self._tensors))
-        return self.tuner.buckets.select(feed)
-
-    @property
-    def shapes_seen(self) -> list[Any]:
-        """How a batch is padded, and so the last bits of its result, depends on the shapes that came before it."""
-        return list(self._shapes)
-
-    @shapes_seen.setter
-    def shapes_seen(self, calls: list[Any]) -> None:
-        self._shapes = dict.fromkeys(tuple((name, tuple(shape)) for name, shape in call) for call in calls)
-        self.tuner.buckets.recall(map(dict, self._shapes))
 
     def measured(self, outputs: Arrays) -> Measured:
         return Measured(

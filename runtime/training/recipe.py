@@ -7,20 +7,25 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from ...graph import Constant
 from ...graph.errors import OptionError, abridged
-from ...lowering import Program, Target
+from ...lowering import Program
 from ...lowering.tracing.context import Array, Trace, tracing
-from ...lowering.tracing.program import Verdicts
-from ..dispatch.execution import mark_known
-from ..dispatch.tuning import Tuner
+from ...lowering.tracing.program import Verdicts, mark_known
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.executor import Executor
+from ..dispatch.history import History
 from .criteria import Arrays, Criterion, GraphCriterion, Probe, Term
 from .network import Network, master_dtype
 from .objective import Objective
 from .python_loss import PythonCriterion
 from .update import Measured, State, initial_state, update
+
+# A GPU keeps the gradients of up to this many parameters unasked, since they cost it next to nothing.
+_FEW_PARAMETERS = 1 << 24
 
 LossSpec = Term | Sequence[Term] | Mapping[str, Term] | Callable[..., Any]
 
@@ -35,6 +40,7 @@ class Recipe:
     Attributes:
         trained: The network's trained initializers, then the loss's own parameters.
         graph_objective: The training graph, unless the loss is a function, whose graph waits for an example.
+        history: What the training batches so far have decided about executables.
         keeps_gradients: Whether a step returns its gradients. On a CPU that saves time; on a GPU it costs memory.
     """
 
@@ -44,8 +50,7 @@ class Recipe:
         loss: LossSpec,
         loss_parameters: Mapping[str, Any] | None,
         optimizer: optax.GradientTransformation | None,
-        target: Target,
-        has_one_device: bool = True,
+        executor: Executor,
         keep_gradients: bool = False,
     ) -> None:
         if optimizer is None:
@@ -60,22 +65,24 @@ class Recipe:
         else:
             self.criterion = GraphCriterion(loss, network.source)
         self.network = network
-        self.target = target
-        self.keeps_gradients = keep_gradients or target.platform == "cpu"
+        self.target = target = executor.compiler.target
         self.update = functools.partial(update, optax.with_extra_args_support(optimizer), target)
         self.trained: list[Constant] = [*network.trained, *self.criterion.parameters]
         if not self.trained:
             raise OptionError("nothing is left to train: trainable= and frozen= select no parameter")
+        size = sum(tensor.weight.size for tensor in self.trained)
+        self.keeps_gradients = keep_gradients or target.platform == "cpu" or size <= _FEW_PARAMETERS
+        self.history = History()
         self.variable = {tensor.name for tensor in (*self.trained, *network.statistics)}
         self.initial_state = functools.partial(initial_state, optimizer, network.needs_loss_scaling)
-        self._has_one_device = has_one_device
+        self._executor = executor
         self._objectives: dict[Hashable, Objective] = {}
         is_graph = isinstance(self.criterion, GraphCriterion)
         self.graph_objective = self.objective({}, None, dict, training=True) if is_graph else None
 
     @functools.cached_property
-    def predictor(self) -> Tuner:
-        return Tuner(self.network.inference, self.target, variable=self.variable, has_one_device=self._has_one_device)
+    def predictor(self) -> Dispatcher:
+        return Dispatcher(self.network.inference, self._executor, variable=self.variable)
 
     def objective(self, inputs: Arrays, labels: Any, probe: Probe, *, training: bool) -> Objective:
         key = (training, self.criterion.form(labels))
@@ -85,19 +92,19 @@ class Recipe:
                 network.training if training else network.inference,
                 self.criterion,
                 (inputs, labels, probe),
-                self.target,
+                self._executor,
                 variable=self.variable,
                 wrt=names if training else None,
                 scaled=training and network.needs_loss_scaling,
                 late_passes=network.late_passes,
-                has_one_device=self._has_one_device,
-                dump_dir=network.dump_dir if training else None,
+                history=self.history if training else None,
             )
             if training and (unread := set(names).difference(objective.reached)):
                 listed = abridged(repr(name) for name in names if name in unread)
                 warnings.warn(f"the loss does not depend on {listed}, which will not change", TrainingWarning, 4)
         return self._objectives[key]
 
+    @functools.cached_property
     def abstract_state(self) -> State:
         parameters = {t.name: jax.ShapeDtypeStruct(t.shape, master_dtype(t.dtype)) for t in self.trained}
         statistics = {t.name: jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self.network.statistics}
@@ -126,7 +133,8 @@ class Recipe:
             values = program.evaluate([weights[tensor.name] for tensor in program.weights], feed)
             result = objective.measured(program.outputs(values))
             verdicts = Verdicts.of(trace.checks or ())
-        state, gradients, report = self.update(state, result, verdicts.all_hold())
+        result = replace(result, loss=jnp.where(verdicts.all_hold(), result.loss, jnp.nan))
+        state, gradients, report = self.update(state, result)
         return state, gradients if self.keeps_gradients else {}, result.loss, report, verdicts
 
     def apply(self, state: State, gradients: dict[str, Array], rest: Measured) -> tuple[State, dict[str, Array], Array]:

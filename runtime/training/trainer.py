@@ -1,38 +1,43 @@
 """Fine-tuning."""
 
+import functools
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ...graph import Variable
-from ...graph.errors import InputError, OptionError, suggestion
+from ...graph import Model, Variable
+from ...graph.errors import InputError, OptionError, UnsupportedError, suggestion
 from ...graph.io.loading import ModelSource, load
+from ...graph.io.saving import save
 from ...graph.parameters.selection import Patterns
-from ...passes import Pipeline
 from ...passes.training.lora import LoRA
-from ..compile.compiler import Compiler
-from ..devices import Device, target_for
+from ..compile.rehearsal import Rehearsal
 from ..dispatch.inputs import check_inputs
 from ..interop.callers_stream import Ordering
-from ..sharding import Placement, ShardRules
+from ..options import Options, executor_for
+from ..sharding import fetch
 from ..weights.overrides import Supplied, borrow, named_values
 from .batches import checked_parts
+from .checkpoint import checkpoint_file
 from .engine import Engine, Part
-from .interrupts import uninterrupted
-from .network import Network
-from .recipe import LossSpec, Recipe, TrainingWarning
-from .run import Run
-from .saving import Saving
+from .identity import identify
+from .network import Network, with_values
+from .recipe import LossSpec, Recipe
+from .run import Run, StepReport
+from .saving import load_run, save_run
+from .storage import write_safetensors
+
+PathLike = str | os.PathLike[str]
 
 
-class Trainer(Saving):
+class Trainer:
     """Fine-tunes an ONNX model. A step is one executable, which updates the weights in place.
 
     Args:
@@ -48,16 +53,14 @@ class Trainer(Saving):
         lora: Adds low-rank adapters, such as `passes.LoRA(["q_proj", "v_proj"], rank=8)`.
         accumulate: How many calls of `step` make one update.
         recompute: Saves memory by computing activations again for the backward pass. A size such as "2GB" is a budget.
-        keep_gradients: Keeps `gradients` on a GPU, at the cost of their memory. A CPU always does.
+        keep_gradients: Keeps `gradients` on a GPU even for over 16 million parameters, at the cost of their memory.
         dropout: False leaves Dropout off.
         update_statistics: False keeps every BatchNormalization in inference mode, as a frozen one always is.
-        precision: "float32", "tf32", "bfloat16" or "float16". Trained weights stay float32.
-        seed: Seeds Dropout and the other random ops.
-        mesh: Devices to split each batch over. With several hosts, each passes the whole batch.
-        shard: Patterns for the weights that are split over the mesh, with their optimizer state; or a
-            `PartitionSpec` for each pattern.
+        initializers: Weights that replace the file's, as for `compile`.
+        options: Those of `suture.Options`. Trained weights stay float32 at every `precision`, and `shard` also splits
+            their optimizer state.
 
-    The other options are those of `compile`.
+    With several hosts, all call the methods that write files, and the first one writes.
 
     Example:
         trainer = suture.Trainer("model.onnx", loss="cross_entropy", optimizer=optax.adamw(2e-5))
@@ -81,94 +84,71 @@ class Trainer(Saving):
         dropout: bool = True,
         update_statistics: bool = True,
         initializers: Supplied | None = None,
-        device: str | Device | None = None,
-        precision: str = "float32",
-        deterministic: bool = False,
-        stream: Any = None,
-        pipeline: Pipeline | str | None = None,
-        dump_dir: str | os.PathLike[str] | None = None,
-        seed: int = 0,
-        mesh: jax.sharding.Mesh | None = None,
-        shard: ShardRules = (),
+        **options: Unpack[Options],
     ) -> None:
-        for name, value, least in (("accumulate", accumulate, 1), ("seed", seed, 0)):
-            if not isinstance(value, int | np.integer) or value < least:
-                raise OptionError(f"{name} must be an integer of at least {least}; found {value!r}")
-        placement = Placement(device, mesh)
-        self.device = placement.device
-        target = target_for(self.device, precision)
+        if not isinstance(accumulate, int | np.integer) or accumulate < 1:
+            raise OptionError(f"accumulate must be an integer of at least 1; found {accumulate!r}")
+        self._executor = executor = executor_for(options)
+        self.device = executor.placement.device
         network = Network(
             source := load(model),
             initializers=initializers,
             trainable=trainable,
             frozen=frozen,
             lora=lora,
-            pipeline=pipeline,
-            precision=precision,
+            pipeline=options.get("pipeline"),
+            precision=executor.compiler.target.precision,
             recompute=recompute,
             dropout=dropout,
             update_statistics=update_statistics,
-            dump_dir=dump_dir,
+            dump_dir=executor.compiler.dump_dir,
         )
-        self._recipe = recipe = Recipe(network, loss, loss_parameters, optimizer, target, mesh is None, keep_gradients)
+        self._recipe = recipe = Recipe(network, loss, loss_parameters, optimizer, executor, keep_gradients)
         weights = [*network.source.initializers.values(), *recipe.criterion.parameters]
-        placement.shard([tensor for tensor in weights if tensor not in network.statistics], shard)
-        self._ordering = Ordering(self.device, stream)
-        self._compiler = Compiler(self.device, target, deterministic, dump_dir)
-        self._engine = Engine(recipe, self._compiler, placement)
-        self._run = Run(int(seed))
-        self._accumulate = int(accumulate)
+        executor.placement.shard([t for t in weights if t not in network.statistics], options.get("shard", ()))
+        self._ordering = Ordering(self.device, options.get("stream"))
+        self._engine = Engine(recipe, executor)
+        self._run = Run(self._engine, executor, int(options.get("seed", 0)), int(accumulate))
         self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else source.graph.name
 
     def step(self, inputs: Mapping[str, Any], labels: Any = None, *, stream: Any = None) -> jax.Array:
-        """Trains on one batch, and returns its loss before the update.
+        """Trains on one batch, and returns its loss before the update. On a GPU it returns once the step is launched.
 
         Bad inputs or labels raise. A loss or gradient that is not finite gives a `TrainingWarning`. Either way the
-        weights and the optimizer stay as they were.
+        weights and the optimizer stay as they were. What only a GPU can find out is told by the next call or read.
         """
-        return self._ordered(self._step, inputs, labels, stream)
-
-    def _step(self, parts: list[Part]) -> jax.Array:
-        engine, run = self._engine, self._run
-        with uninterrupted():  # between donating the state and getting it back, Ctrl-C would lose it
-            is_whole = self._accumulate == len(parts) == 1 and run.pending is None
-            if is_whole and (result := engine.step(parts[0], run.key)):
-                run.steps += 1
-                self._review(result[1])
-                return result[0]
-            statistics = run.pending[0].statistics if run.pending else {}
-            batch = engine.measure(parts, run.key, statistics, training=True)
-            loss = jnp.copy(batch[0].loss)
-            run.pending = engine.merge(run.pending, batch)
-            run.steps, run.pending_steps = run.steps + 1, run.pending_steps + 1
-            if run.pending_steps >= self._accumulate:
-                self.flush()
-            return loss
+        return self._ordered(self._run.step, inputs, labels, stream)
 
     def flush(self) -> None:
         """Updates from the gradients that have accumulated so far, if any have."""
-        with uninterrupted():
-            if self._run.pending:
-                report = self._engine.apply(self._run.pending[0])
-                self._run.pending, self._run.pending_steps = None, 0
-                self._review(report)
+        self._run.flush()
 
-    def _review(self, report: jax.Array) -> None:
-        loss, self._run.gradient_norm = np.asarray(report).tolist()
-        if np.isfinite([loss, self._run.gradient_norm]).all():
-            return
-        self._run.skipped += 1
-        if not np.isfinite(loss):
-            cause = f"the loss is not finite ({loss})"
-        elif self.loss_scale is None:
-            cause = "a gradient is not finite"
+    def wait(self) -> None:
+        """Waits for the last step, and raises or warns of what it has found."""
+        self._run.wait()
+
+    def expect(self, batches: Iterable[tuple[Mapping[str, Any], Any]], steps: int | None = None) -> None:
+        """Chooses the executables that make a run of `steps` such batches shortest, compiles included. `fit` calls it.
+
+        Args:
+            batches: Pairs of inputs and labels: all of the run's, or a sample that has each of its shapes.
+        """
+        parts = [self._parts(self._as_mapping(inputs), labels) for inputs, labels in batches]
+        self._engine.foresee([part for each in parts for part in each], (steps or len(parts)) / max(len(parts), 1))
+
+    def prepare(self, inputs: Mapping[str, Any], labels: Any = None) -> None:
+        """Compiles now what a step on a batch like this one will run. Nothing is trained."""
+        engine = Engine(self._recipe, Rehearsal(self._executor))
+        parts = self._parts(self._as_mapping(inputs), labels)
+        if self._run.is_whole(parts):
+            engine.step(parts[0], self._run.key)
         else:
-            cause = f"a float16 gradient is not finite, so the loss scale is now {self.loss_scale:g}"
-        message = f"step {self._run.steps} was skipped, and the weights are unchanged: {cause}"
-        warnings.warn(message, TrainingWarning, stacklevel=2)
+            engine.apply(engine.measure(parts, self._run.key, {}, training=True)[0])
 
     def evaluate(self, inputs: Mapping[str, Any], labels: Any = None, *, stream: Any = None) -> jax.Array:
         """The batch's loss with the current weights, in inference mode."""
+
+        self.wait()
 
         def loss(parts: list[Part]) -> jax.Array:
             return self._engine.measure(parts, self._run.key, {}, training=False)[0].loss
@@ -177,6 +157,8 @@ class Trainer(Saving):
 
     def predict(self, inputs: Mapping[str, Any], *, stream: Any = None) -> dict[str, jax.Array]:
         """The model's outputs with the current weights, in inference mode."""
+
+        self.wait()
 
         def outputs(feed: Mapping[str, Any]) -> dict[str, jax.Array]:
             parts = checked_parts(self._recipe.network.inference.graph.inputs, feed)
@@ -188,6 +170,8 @@ class Trainer(Saving):
 
     def compute_gradients(self, inputs: Mapping[str, Any], labels: Any = None) -> dict[str, jax.Array]:
         """The gradients that a step on this batch would find. Nothing changes."""
+
+        self.wait()
 
         def gradients(parts: list[Part]) -> dict[str, jax.Array]:
             return self._engine.unscaled(self._engine.measure(parts, self._run.key, {}, training=True)[0])
@@ -206,13 +190,16 @@ class Trainer(Saving):
 
         def run(arrays: Mapping[Any, Any]) -> Any:
             received = {key: arrays["labels", key] for key in named}
-            own, checked = self._recipe.criterion.separate(
-                {name: arrays[name] for name in inputs}, received if named is labels else received[None]
-            )
-            return function(checked_parts(self._recipe.network.training.graph.inputs, own, checked))
+            own = {name: arrays[name] for name in inputs}
+            return function(self._parts(own, received if named is labels else received[None]))
 
         both: dict[Any, Any] = {**inputs, **{("labels", key): value for key, value in named.items()}}
         return self._ordering.run(run, both, stream)
+
+    def _parts(self, inputs: Mapping[str, Any], labels: Any) -> list[Part]:
+        return checked_parts(
+            self._recipe.network.training.graph.inputs, *self._recipe.criterion.separate(inputs, labels)
+        )
 
     def _as_mapping(self, inputs: Any) -> Mapping[str, Any]:
         network = self._recipe.network
@@ -220,33 +207,43 @@ class Trainer(Saving):
             check_inputs(network.source.graph.inputs, inputs)  # raises, with the names that it expects
         return network.without_switches(inputs)
 
+    def _read(self, field: str) -> Any:
+        self.wait()
+        return self._engine.lend(field)
+
+    @property
+    def last_report(self) -> StepReport:
+        """The newest step that is known to have ended. Unlike the other properties, this never waits for a GPU."""
+        return self._run.report
+
     @property
     def parameters(self) -> dict[str, jax.Array]:
         """The trainable weights, by their names in the file. They stay valid: the next step works on a copy."""
-        arrays = self._engine.lend("parameters")
+        arrays = self._read("parameters")
         return {tensor.name: arrays[tensor.name] for tensor in self._recipe.trained}
 
     @property
     def gradients(self) -> dict[str, jax.Array]:
         """The gradients of the last update, before any clipping. Empty until there has been one."""
         if not self._recipe.keeps_gradients:
-            raise OptionError("on a GPU the gradients are kept only with keep_gradients=True; or use compute_gradients")
-        return self._engine.lend("gradients")
+            raise OptionError("a GPU keeps so many gradients only with keep_gradients=True; or use compute_gradients")
+        return self._read("gradients")
 
     @property
     def gradient_norm(self) -> float | None:
         """The norm of all the gradients of the last update, before any clipping."""
-        return self._run.gradient_norm
+        self.wait()
+        return self._run.report.gradient_norm
 
     @property
     def statistics(self) -> dict[str, jax.Array]:
         """The running statistics that training updates."""
-        return self._engine.lend("statistics")
+        return self._read("statistics")
 
     @property
     def optimizer_state(self) -> Any:
         """The state of the Optax optimizer."""
-        return self._engine.lend("optimizer")
+        return self._read("optimizer")
 
     def set_parameters(self, values: Supplied) -> None:
         """Replaces the named trainable weights or running statistics with copies of `values`."""
@@ -270,17 +267,84 @@ class Trainer(Saving):
     @property
     def skipped_steps(self) -> int:
         """How many updates were left out because their loss or gradient was not finite."""
-        return self._run.skipped
+        self.wait()
+        return self._run.report.skipped_steps
 
     @property
     def loss_scale(self) -> float | None:
+        self.wait()
         scale = self._engine.state.loss_scale
         return None if scale is None else float(scale)
 
     @property
     def compile_count(self) -> int:
         """How many executables have been made for batches."""
-        return self._compiler.compile_count
+        return self._executor.compiler.compile_count
+
+    def save_checkpoint(self, path: PathLike, extra: Any = None) -> None:
+        """Saves all that the run needs to go on, to the folder `path`. A kill leaves the earlier checkpoint whole.
+
+        Args:
+            extra: Anything that JSON can hold, such as a position in the data. `load_checkpoint` returns it.
+        """
+        try:
+            self.wait()
+        finally:
+            save_run(self._run, checkpoint_file(path), self._identity, extra)
+
+    def load_checkpoint(self, path: PathLike) -> Any:
+        """Goes on from a checkpoint, saved on any devices. Returns its `extra`. An error changes nothing."""
+        self.wait()
+        return load_run(self._run, checkpoint_file(path), self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        shapes = {tensor.name: list(tensor.shape) for tensor in self._recipe.trained}
+        checksums = identify(self._recipe.network.source, self._recipe.variable)
+        return {"model": Path(self._name).name, "parameters": shapes, **checksums}
+
+    def export(self, path: PathLike, *, merge: bool = True) -> None:
+        """Saves the tuned model for inference, with the inputs, outputs, opset and metadata that it came with.
+
+        Args:
+            merge: Adds each adapter to its layer's weight. With False they stay weights that a session can swap.
+        """
+        model = self._recipe.network.exported(self._values(), merge)
+        self._write(lambda: save(model, path))
+
+    def to_model(self, *, merge: bool = True) -> Model:
+        """What `export` saves, as a `Model` with its own copy of the trained weights."""
+        return self._recipe.network.exported({n: np.array(v) for n, v in self._values().items()}, merge)
+
+    def export_step(self, path: PathLike) -> None:
+        """Saves the forward pass, loss and gradients as one ONNX graph, with the current weights.
+
+        Its inputs are the model's and the labels. Its outputs are `loss`, each parameter's `<name>_grad`, and each
+        running statistic's `<name>_next`.
+        """
+        if (objective := self._recipe.graph_objective) is None:
+            raise UnsupportedError("a loss that is a Python function cannot be saved as ONNX")
+        model = with_values(objective.finish.run(objective.model), self._values())
+        self._write(lambda: save(model, path))
+
+    def save_parameters(self, path: PathLike) -> None:
+        """Saves only what training has changed, as safetensors: with LoRA, the adapters.
+
+        `compile(initializers=path)` and `Session.update_initializers(path)` take the file.
+        """
+        stored = self._recipe.network.source.initializers
+        values = {n: v.astype(stored[n].dtype, copy=False) if n in stored else v for n, v in self._values().items()}
+        self._write(lambda: write_safetensors(Path(path), values))
+
+    def _values(self) -> dict[str, np.ndarray]:
+        state = self._engine.state
+        return {name: fetch(array) for name, array in (state.parameters | state.statistics).items()}
+
+    def _write(self, write: Callable[[], None]) -> None:
+        if self._engine.placement.writes_files:
+            write()
+        self._engine.placement.wait_for_all("export")
+        self.wait()  # last, so that a failed step cannot keep the file from being written
 
 
 def _joined(parts: list[jax.Array]) -> jax.Array:

@@ -71,12 +71,14 @@ def update(
     target: Target,
     state: State,
     measured: Measured,
-    is_valid: Array = True,
 ) -> tuple[State, dict[str, Array], Array]:
-    """The next state, the gradients, and the loss and gradient norm as a pair. Unless both are finite, weights stay."""
+    """The next state, the gradients, and a report: the loss, the gradient norm and any loss scale.
+
+    Unless the loss and the norm are finite, the weights stay.
+    """
     gradients = full_gradients(state, measured)
     norm = _norm([gradients[name] for name in measured.gradients], target)
-    has_loss = is_valid & jnp.isfinite(measured.loss)
+    has_loss = jnp.isfinite(measured.loss)
     is_good = has_loss & jnp.isfinite(norm)
 
     def advanced(old: State, gradients: dict[str, Array]) -> State:
@@ -91,7 +93,8 @@ def update(
         state = jax.lax.cond(is_good, advanced, lambda old, _: old, state, gradients)
     else:  # a branch would make the device wait for the host
         state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), advanced(state, gradients), state)
-    return _rescaled(state, is_good, has_loss & ~is_good), gradients, jnp.stack([measured.loss, norm])
+    state = _rescaled(state, is_good, has_loss & ~is_good)
+    return state, gradients, jnp.stack([measured.loss, norm, *([] if state.loss_scale is None else [state.loss_scale])])
 
 
 def _norm(gradients: list[Array], target: Target) -> Array:

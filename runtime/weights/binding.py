@@ -1,7 +1,6 @@
 """A model together with its weights on a device."""
 
 import dataclasses
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,19 +13,15 @@ from ...graph.weights.aliases import is_alias
 from ...graph.weights.handles import ArrayWeight, FileWeight, SparseWeight, Weight
 from ...graph.weights.templates import Derivation, Template, slots, weights_of
 from ...graph.weights.variants import Variant, as_variant
-from ...lowering import Program
 from ...lowering.registry import RULES, TRACED_RULES
 from ...passes import Pass, Pipeline
 from ...passes.gradients.registry import RULES as GRADIENTS
 from ..cache import Cache
-from ..compile.compiler import MAX_EXECUTABLES, Compiler
-from ..dispatch.execution import execute
-from ..dispatch.inputs import check_inputs
-from ..dispatch.replay import Replay
-from ..dispatch.tuning import Tuner
-from ..sharding import MeshWeights, Placement
+from ..compile.compiler import MAX_EXECUTABLES
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.executor import Executor
 from .overrides import Supplied, borrow, check_names, merged_copies, named_values, supply
-from .store import DeviceWeights
+from .prepared import Arguments
 
 _SMALL_BYTES = 1 << 16
 
@@ -35,7 +30,7 @@ _SMALL_BYTES = 1 << 16
 class _Tuned:
     """What variants with one graph share."""
 
-    tuner: Tuner
+    dispatcher: Dispatcher
     executables: Cache[Any]
 
 
@@ -47,7 +42,6 @@ class _State:
         source: The model before the passes, whose slots `weights` fill.
         passed: The model after them.
         kept: Keeps the result of the passes alive for further variants.
-        replay: The last call that can be repeated, with the arrays of `arguments` that it ran on.
     """
 
     source: Template
@@ -55,36 +49,27 @@ class _State:
     passed: Template
     kept: Derivation[Template] | None
     tuned: Derivation[_Tuned]
-    arguments: DeviceWeights | MeshWeights
-    replay: list[tuple[Any, Replay]] = dataclasses.field(default_factory=list)
+    arguments: Arguments
 
 
 class Binding:
-    """Runs the passes on a model, and keeps its weights on the compiler's device.
+    """Runs the passes on a model, and keeps its weights on the executor's devices.
 
     Models with one graph share the result of the passes, the programs and the executables, as far as the weights that
     were read to make them agree. A swap makes the model another such variant.
     """
 
     def __init__(
-        self,
-        source: ModelSource,
-        initializers: Supplied | None,
-        pipeline: Pipeline,
-        compiler: Compiler,
-        dump_dir: str | os.PathLike[str] | None = None,
-        placement: Placement | None = None,
+        self, source: ModelSource, initializers: Supplied | None, pipeline: Pipeline, executor: Executor
     ) -> None:
-        self._placement = placement or Placement(compiler.device)
-        self._pipeline = pipeline
-        self._compiler = compiler
-        self._dump_dir = dump_dir
+        self._pipeline, self._executor, compiler = pipeline, executor, executor.compiler
+        self._dump_dir = dump_dir = compiler.dump_dir
         # A user's pass may depend on anything, and a dump must see every pass run.
         self._may_skip_passes = dump_dir is None and all(map(_options, pipeline))
         # A rule that a user registers anew must take effect, even while a session that used the old one lives.
         rewrites = dict(REWRITES)
         self._passes_context = [_options(step) for step in pipeline], rewrites, dict(GRADIENTS)
-        is_alone = dump_dir is not None or self._placement.mesh is not None
+        is_alone = dump_dir is not None or executor.placement.mesh is not None
         self._lowering_context = compiler.settings, rewrites, dict(RULES), dict(TRACED_RULES), is_alone and object()
         self._swap_lock = threading.Lock()
         self._state = self._bind(*self._supply(*self._split(source), named_values(initializers)), None)
@@ -100,50 +85,17 @@ class Binding:
         return self._state.passed.model
 
     @property
-    def tuner(self) -> Tuner:
-        return self._state.tuned.product.tuner
-
-    @property
-    def weights(self) -> dict[str, Any]:
-        """The arrays that the programs take as arguments, by name."""
-        return self._state.arguments.arrays
+    def current(self) -> tuple[Dispatcher, Arguments]:
+        """What one call needs. A swap replaces both in one step."""
+        state = self._state
+        return state.tuned.product.dispatcher, state.arguments
 
     @property
     def initializers(self) -> dict[str, Any]:
         state = self._state
         weight_of = dict(zip(state.source.slots, state.weights))
         named = {name: weight_of[tensor] for name, tensor in state.source.model.initializers.items()}
-        return self._placement.weights(named, state.arguments).arrays
-
-    def run(self, inputs: Mapping[str, Any], key: Any, on_host: bool = False) -> dict[str, Any]:
-        """The outputs by name. With `on_host`, those that have been on the host anyway stay NumPy arrays."""
-        state = self._state
-        with state.arguments.in_use() as weights:
-            for then, replay in state.replay:
-                if then is weights and replay.fits(inputs):
-                    return replay(inputs)
-            return self._run(state, weights, inputs, key, on_host)
-
-    def _run(self, state: _State, weights: Any, given: Mapping[str, Any], key: Any, on_host: bool) -> dict[str, Any]:
-        graph, tuner = state.passed.model.graph, state.tuned.product.tuner
-        inputs = check_inputs(graph.inputs, given)
-        is_plain = all(value is given.get(name) and hasattr(value, "dtype") for name, value in inputs.items())
-
-        def remember(replay: Replay) -> None:
-            state.replay[:] = [(weights, replay)]
-
-        def run(program: Program, feed: Mapping[str, Any]) -> dict[str, Any]:
-            feed = self._placement.batch(feed, program.known_inputs)
-            return execute(
-                self._compiler, program, weights, feed, key, remember if is_plain and feed is inputs else None
-            )
-
-        # Padding depends on earlier calls and changes the rounding, and its sizes need not divide over a mesh.
-        if self._compiler.deterministic or self._placement.mesh is not None:
-            outputs = run(*tuner.select(inputs))
-        else:
-            outputs = tuner.buckets.run(inputs, run, on_host)
-        return {tensor.name: outputs[tensor.name] for tensor in graph.outputs}
+        return self._executor.hold(named, state.arguments).stored.arrays
 
     def update(self, initializers: Supplied) -> None:
         """Swaps weights: all that are named or, on an error, none."""
@@ -179,10 +131,10 @@ class Binding:
         if self._dump_dir is not None:  # the dumps of tuned programs read weights later
             results = [_detached(weight) for weight in results]
         tuned, results = passed.derive(self._lowering_context, results, self._tune, seal=self._dump_dir is None)
-        given = dict(zip((tensor.name for tensor in tuned.product.tuner.forward.weights), results))
-        arguments = self._placement.weights(given, earlier and earlier.arguments)
-        placed = dict(zip(given.values(), arguments.handles.values()))
-        self._compiler.executables = tuned.product.executables
+        given = dict(zip((tensor.name for tensor in tuned.product.dispatcher.forward.weights), results))
+        arguments = self._executor.hold(given, earlier.arguments if earlier else None)
+        placed = dict(zip(given.values(), arguments.stored.handles.values()))
+        self._executor.compiler.executables = tuned.product.executables
         held = [placed.get(weight) or _detached(weight) for weight in weights]
         return _State(source, held, passed, kept, tuned, arguments)
 
@@ -190,12 +142,10 @@ class Binding:
         return as_variant(self._pipeline.run(model, dump_dir))
 
     def _tune(self, model: Model) -> tuple[_Tuned, list[Weight]]:
-        tuner = Tuner(
-            model, self._compiler.target, dump_dir=self._dump_dir, has_one_device=self._placement.mesh is None
-        )
-        for tensor in set(slots(tuner.forward.model)) - set(tuner.forward.weights):
+        dispatcher = Dispatcher(model, self._executor)
+        for tensor in set(slots(dispatcher.forward.model)) - set(dispatcher.forward.weights):
             tensor.weight.load()  # what is not an argument is read while tracing
-        return _Tuned(tuner, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in tuner.forward.weights]
+        return _Tuned(dispatcher, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in dispatcher.forward.weights]
 
 
 def _options(step: Pass) -> tuple[type, str] | None:

@@ -9,28 +9,42 @@ import jax
 import numpy as np
 
 from ...graph.weights.memory import aligned_copy
+from ...graph.weights.templates import PreparedWeight
 from ...lowering import Program
 from ...lowering.registry import RULES
-from ...passes.prepare_weights import PreparedWeight
 from ..devices import put
 
 _lock = threading.Lock()
 # By the source's identity, since equal weights are one array.
 _forms: dict[int, dict[Hashable, jax.Array]] = {}
-_wanted: weakref.WeakKeyDictionary[Program, dict[str, PreparedWeight]] = weakref.WeakKeyDictionary()
 
 
-def with_prepared(program: Program, weights: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`weights`, and those that `program` reads in another form."""
-    if (wanted := _wanted.get(program)) is None:
-        wanted = _wanted[program] = {t.name: t.weight for t in program.weights if isinstance(t.weight, PreparedWeight)}
-    if not wanted:
-        return weights
-    with _lock:
-        return {**weights, **{name: _prepared(weights[form.source], form) for name, form in wanted.items()}}
+class Arguments:
+    """Weights on devices, as programs take them.
+
+    Attributes:
+        stored: The weights as the model has them. Its `in_use()` is a context that gives them by name.
+    """
+
+    def __init__(self, stored: Any) -> None:
+        self.stored = stored
+        self._read: weakref.WeakKeyDictionary[Program, tuple[Any, Mapping[str, Any]]] = weakref.WeakKeyDictionary()
+
+    def read_by(self, program: Program, arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The stored `arrays`, and those that `program` reads in another form."""
+        if not program.prepared:
+            return arrays
+        source, found = self._read.get(program, (None, arrays))
+        if source is not arrays:  # they are replaced when a file changes under them
+            with _lock:
+                found = {**arrays, **{t.name: _prepared(arrays, t.weight) for t in program.prepared}}
+            self._read[program] = arrays, found
+        return found
 
 
-def _prepared(source: jax.Array, form: PreparedWeight) -> jax.Array:
+def _prepared(arrays: Mapping[str, Any], form: PreparedWeight) -> Any:
+    if isinstance(source := arrays[form.source], jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=source.sharding)
     if (forms := _forms.get(id(source))) is None:
         forms = _forms[id(source)] = {}
         weakref.finalize(source, _forms.pop, id(source))

@@ -11,15 +11,16 @@ from suture.lowering import Program, Target
 from suture.passes import AssignStreams, Pipeline
 from suture.runtime.compile.compiler import Compiler
 from suture.runtime.devices import choose_device
-from suture.runtime.dispatch.execution import execute
+from suture.runtime.dispatch.call import Call
+from suture.runtime.dispatch.executor import Executor
 from tests.passes.streams.test_plans import random_graphs
 from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
 
 def run_as_for_gpu(model, pins, feed, dump_dir=None):
     program = Program(Pipeline([AssignStreams(pin=pins)]).run(model))
-    compiler = Compiler(choose_device("cpu"), Target("gpu"), dump_dir=dump_dir)
-    return jax.device_get(execute(compiler, program, {t.name: t.values for t in program.weights}, feed))
+    executor = Executor(Compiler(choose_device("cpu"), Target("gpu"), dump_dir=dump_dir))
+    return jax.device_get(executor.run(Call(program, feed), executor.hold({t.name: t.weight for t in program.weights})))
 
 
 @settings(max_examples=12)

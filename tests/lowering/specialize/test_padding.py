@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import suture
 from suture.lowering import Program, Target
 from suture.lowering.specialize.padding import Bound, Unhandled, pad
-from suture.runtime.dispatch.buckets import cropping
+from suture.lowering.specialize.padding.arrays import cropping
 from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
 CONSTANTS = {f"i{k}".replace("-", "_"): k for k in range(-2, 5)} | {

@@ -10,8 +10,8 @@ from suture.lowering.kernels.attention import cudnn_attention, plain_attention
 from suture.passes import FuseAttention, Gradient, Pipeline
 from suture.runtime.compile.compiler import Compiler
 from suture.runtime.devices import choose_device
-from suture.runtime.dispatch.execution import execute
-from suture.runtime.dispatch.tuning import Tuner
+from suture.runtime.dispatch.dispatcher import Dispatcher
+from suture.runtime.dispatch.executor import Executor
 from tests.support import assert_same_outputs, normal, op_types, parse, run_onnxruntime
 
 SWAP = "kt = Transpose<perm=[0,1,3,2]>(k)"
@@ -122,8 +122,8 @@ def test_every_attention_of_a_real_export_is_fused(name, layers, exporter):
     feed = models.ARCHITECTURES[name].inputs(np.random.default_rng(0), 2, 16)
     feed["attention_mask"][1, 9:] = 0
     model = Pipeline("simplify").run(path)
-    program, _ = Tuner(model, Target("gpu")).select(feed)
-    assert [node.kind for node in program.model.graph.nodes].count("suture.FusedAttention") == layers
-    weights = {name: tensor.values for name, tensor in model.initializers.items()}
-    found = execute(Compiler(choose_device("cpu"), Target()), program, weights, feed)
+    executor = Executor(Compiler(choose_device("cpu"), Target("gpu")))
+    call = Dispatcher(model, executor).call(feed)
+    assert [node.kind for node in call.program.model.graph.nodes].count("suture.FusedAttention") == layers
+    found = executor.run(call, executor.hold({name: tensor.weight for name, tensor in model.initializers.items()}))
     assert_same_outputs(found, run_onnxruntime(path, feed), 1e-3, 1e-3)

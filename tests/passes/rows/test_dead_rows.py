@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import suture
 from suture.passes.cpu import trim_activations
-from suture.runtime.dispatch import tuning
+from suture.runtime.dispatch.tuning import Tuner
+from suture.runtime.platforms import PLATFORMS
 from tests.passes.rows.transformer import HEADS, LOWEST, MASKS, VOCABULARY, transformer
 from tests.support import assert_same_outputs, run_onnxruntime
 
@@ -19,8 +20,8 @@ BATCH, LENGTH = 4, 16
 def tune_small_models():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trim_activations, "_MIN_SIZE", 0)
-        for platform, settings_ in tuning.TUNINGS.items():
-            patch.setitem(tuning.TUNINGS, platform, dataclasses.replace(settings_, min_saved_flops=0))
+        for name, platform in PLATFORMS.items():
+            patch.setitem(PLATFORMS, name, dataclasses.replace(platform, packing_flops=0, compile_seconds=(0, 0)))
         yield
 
 
@@ -78,7 +79,7 @@ def test_a_training_step_matches_one_on_all_rows(form, feed, seed):
 
     found = step()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning.Tuner, "select", lambda self, inputs: (self.general, inputs))
+        patch.setattr(Tuner, "tune", lambda *arguments: None)
         expected = {name: np.asarray(value) for name, value in step().items()}
     assert_same_outputs(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -110,7 +111,9 @@ def test_ignored_labels_and_the_tail_under_a_causal_mask_go(tmp_path):
     assert sorted(packed_rows(tmp_path)) == [8, 16]
 
 
-def test_ragged_batches_share_a_handful_of_executables():
+def test_ragged_batches_share_a_handful_of_executables(monkeypatch):
+    for name, platform in PLATFORMS.items():
+        monkeypatch.setitem(PLATFORMS, name, dataclasses.replace(platform, compile_seconds=(1e-3, 0)))
     model, rng = transformer("first"), np.random.default_rng(0)
     session = suture.compile(model)
     for seed in range(60):

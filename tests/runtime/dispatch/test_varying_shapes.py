@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import suture
-from suture.runtime.dispatch.bounds import capacity_for
+from suture.runtime.dispatch.history import capacity_for
 from tests.lowering.specialize.models import STYLES, classifier, decoder
 from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
@@ -60,7 +60,7 @@ def test_ragged_batches_share_a_few_programs_across_threads():
         check(length)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, range(17, 65)))
-    assert session.compile_count == 2 + 3
+    assert session.compile_count <= 2 + 2  # up to 32 and up to 64
 
 
 def test_errors_survive_padding():

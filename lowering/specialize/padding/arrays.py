@@ -1,0 +1,30 @@
+"""Pads a call's inputs and crops its outputs, on the host: on a device, each length would need a compile."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ....graph.weights.memory import aligned_bytes
+from .sizes import Axis
+
+
+def grown(value: Any, shape: tuple[int, ...]) -> Any:
+    """`value` with zeros after it, aligned so that XLA on a CPU reads it in place."""
+    if value.shape == shape:
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, value.dtype)
+    result = aligned_bytes(math.prod(shape) * value.dtype.itemsize, np.zeros).view(value.dtype).reshape(shape)
+    result[tuple(map(slice, value.shape))] = value
+    return result
+
+
+def cropping(axes: Sequence[Axis], lengths: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:
+    """The function that copies the real elements out of an array with these padded axes."""
+    sizes = [[factor.size.at(lengths) for factor in axis.factors] for axis in axes]
+    spread = [factor.capacity for axis in axes for factor in axis.factors]
+    real, shape = tuple(slice(size) for axis in sizes for size in axis), [math.prod(axis) for axis in sizes]
+    return lambda value: value.reshape(spread)[real].copy().reshape(shape)

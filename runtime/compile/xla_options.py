@@ -1,0 +1,47 @@
+"""Which of XLA's slow GPU compile steps earn their time for one executable."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import subjaxprs
+
+from ...lowering import Target
+
+# Triton's products beat cuBLAS's up to about this many rows.
+_FEW_ROWS = 256
+
+
+def tuning_options(traced: Any, target: Target, trains: bool) -> dict[str, Any]:
+    """For a closed jaxpr. Timing candidate kernels can make a compile four times as long."""
+    if target.platform != "gpu":
+        return {}
+    equations = list(_equations(traced.jaxpr))
+    products = [each for each in equations if each.primitive.name == "dot_general"]
+    if products and not trains and _rows(max(products, key=_work)) <= _FEW_ROWS:
+        return {}
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+    # cuBLAS's own first choice is good in 16 bits only. An untuned convolution can be hundreds of times slower.
+    has_convolution = any(each.primitive.name == "conv_general_dilated" for each in equations)
+    if not has_convolution and (not products or max(products, key=_work).invars[0].aval.dtype.itemsize == 2):
+        options["xla_gpu_autotune_level"] = 0
+    return options
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+def _depth(product: Any) -> int:
+    (contracted, _), _ = product.params["dimension_numbers"]
+    return math.prod(product.invars[0].aval.shape[axis] for axis in contracted)
+
+
+def _work(product: Any) -> int:
+    return product.outvars[0].aval.size * _depth(product)
+
+
+def _rows(product: Any) -> int:
+    return min(operand.aval.size for operand in product.invars) // max(_depth(product), 1)

@@ -1,0 +1,51 @@
+"""How a call that returns before it ends stays safe: the host checks what it can, and reads the rest one call later."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...lowering import Target
+from ...lowering.specialize.static import InputChecks
+from ...lowering.tracing.program import Verdicts
+from ..compile.compiler import Compiler
+
+
+class HostChecks:
+    """The checks that follow from a call's inputs alone, as a small executable for the CPU."""
+
+    def __init__(self, checks: InputChecks) -> None:
+        self._checks = checks
+        self._compiler = None
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS can leave the CPU out
+            self._compiler = Compiler(jax.local_devices(backend="cpu")[0], Target())
+
+    def run(self, feed: Mapping[str, Any]) -> bool:
+        """Raises if one fails. Returns whether they were all that the program has."""
+        checks = self._checks
+        if checks.messages:
+            arrays = [feed[name] for name in checks.inputs]
+            if self._compiler is None or set(map(type, arrays)) - {np.ndarray}:
+                return False
+            Verdicts(self._compiler.call(None, checks.table, arrays), checks.messages).raise_if_failed()
+        return checks.are_all
+
+
+class InFlight:
+    """The review of the newest call, put off until the next has been launched. So the card always has work queued."""
+
+    def __init__(self) -> None:
+        self._review: Callable[[], Any] | None = None
+
+    def follow_with(self, review: Callable[[], Any] | None) -> None:
+        """Takes a new call's review, then waits for the call before it, and reviews that."""
+        earlier, self._review = self._review, review
+        if earlier is not None:
+            earlier()
+
+
+class InFlightOfThread(InFlight, threading.local):
+    """One request's error must not be raised in another's thread."""

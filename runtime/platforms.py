@@ -1,0 +1,60 @@
+"""What pays on each platform: its passes, and the figures of its cost model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..lowering import compat
+from ..passes import ChannelsLast, FuseAttention, Pass, WidenVectorProducts
+from ..passes.cpu.loop_over_batch import LoopOverBatch
+from ..passes.cpu.trim_activations import TrimActivations
+from ..passes.prepare_weights import PrepareWeights
+
+
+@dataclass(frozen=True)
+class Platform:
+    """The figures are constants and never readings of a clock, so that a resumed run chooses as an unbroken one.
+
+    Attributes:
+        runs_ahead: Whether a call returns before it ends.
+        flops_per_second: How fast products run, by precision.
+        compile_seconds: What compiling a forward graph takes: at least, and for each of its products.
+        packing_flops: What planning and moving rows costs a call, as the forward arithmetic that takes as long.
+        passes: Rewrites for a graph with static shapes.
+        on_one_device: Further ones, where no mesh splits the batch or the weights.
+        for_inference: Further ones there, for a graph that gets no gradient.
+        after_gradient: Rewrites for the backward pass.
+    """
+
+    runs_ahead: bool
+    flops_per_second: Mapping[str, float]
+    compile_seconds: tuple[float, float]
+    packing_flops: float
+    passes: Sequence[Pass] = ()
+    on_one_device: Sequence[Pass] = ()
+    for_inference: Sequence[Pass] = ()
+    after_gradient: Sequence[Pass] = ()
+
+
+PLATFORMS = {
+    "cpu": Platform(
+        runs_ahead=False,
+        flops_per_second=dict.fromkeys(("float32", "tf32", "bfloat16", "float16"), 2e11),
+        compile_seconds=(0.05, 0.02),
+        packing_flops=5e8,
+        passes=[ChannelsLast(), *([] if compat.HAS_FAST_VECTOR_PRODUCTS else [WidenVectorProducts()])],
+        on_one_device=[PrepareWeights()],
+        for_inference=[LoopOverBatch()],
+        after_gradient=[TrimActivations()],
+    ),
+    "gpu": Platform(
+        runs_ahead=True,
+        flops_per_second={"float32": 45e12, "tf32": 200e12, "bfloat16": 400e12, "float16": 400e12},
+        compile_seconds=(0.3, 0.06),
+        packing_flops=5e10,
+        passes=[FuseAttention()],
+    ),
+}
+
+
+def platform_named(name: str) -> Platform:
+    return PLATFORMS.get(name, PLATFORMS["gpu"])
