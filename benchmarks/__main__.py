@@ -1,4 +1,4 @@
-"""Suture beside PyTorch and onnxruntime, on the GPU if there is one. Only decoding needs a network."""
+"""Suture beside PyTorch and onnxruntime, on a CPU. It needs no network."""
 
 import argparse
 import dataclasses
@@ -13,8 +13,8 @@ from typing import Any
 
 from . import report
 from .contenders import Job, measure
-from .preparation import hardware, model_file
-from .workloads import ONLY_ON, WORKLOADS
+from .preparation import model_file
+from .workloads import WORKLOADS
 
 
 def main() -> None:
@@ -33,17 +33,14 @@ def main() -> None:
 
 
 def _run(arguments: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
-    device, skipped = _in_new_process(hardware)
-    if arguments.quick:
-        skipped.add("torch-compile")
-    everything = [name for name in WORKLOADS if ONLY_ON.get(name, device) == device]
+    device, skipped = "cpu", {"torch-compile"} if arguments.quick else set()
     records = []
-    for name in arguments.rows or (["minilm-step-full", "minilm-run"] if arguments.quick else everything):
+    for name in arguments.rows or (["minilm-step-full", "minilm-run"] if arguments.quick else WORKLOADS):
         workload, expected = WORKLOADS[name], None
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / name)  # neither compiler may start warm
         model = _in_new_process(model_file, workload.model, scratch)
         for contender in ("suture", *([peer for peer in workload.peers if peer not in skipped] or ["torch-eager"])):
-            job = Job(name, contender, model, device, arguments.pairs, arguments.steps or workload.steps, expected)
+            job = Job(workload, contender, model, device, arguments.pairs, arguments.steps or workload.steps, expected)
             result = dataclasses.asdict(_in_new_process(measure, job))
             first_results = result.pop("first_results")
             expected = expected or first_results

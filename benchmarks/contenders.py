@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .workloads import WORKLOADS, Batch, Workload, trimmed
+from .workloads import LORA_RANK, LORA_TARGETS, Batch, Workload, trimmed
 
 LEARNING_RATE, WEIGHT_DECAY = 2e-5, 0.01
 CHECKED_STEPS = 2
@@ -19,9 +19,9 @@ CHECKED_STEPS = 2
 
 @dataclass(frozen=True)
 class Job:
-    workload: str
+    workload: Workload
     contender: str
-    model: Path
+    model: Any
     device: str
     pairs: Path | None
     steps: int
@@ -43,28 +43,32 @@ class Result:
 
 @dataclass
 class Contender:
-    step: Callable[[Batch], np.ndarray]
+    """`step` may return before it ends, and `read` waits for its result. `owner` is Suture's session or trainer."""
+
+    step: Callable[[Batch], Any]
+    read: Callable[[Any], np.ndarray] = np.asarray
     compiles: Callable[[], int] = lambda: 0
     device_bytes: Callable[[], int] = lambda: 0
+    owner: Any = None
 
 
 def measure(job: Job) -> Result:
-    workload = WORKLOADS[job.workload]
-    start = _PREPARE[job.contender](job, workload)
+    workload = job.workload
+    start = PREPARE[job.contender](job, workload)
     started = time.perf_counter()
     contender = start()
     durations, steady, results = [time.perf_counter() - started], [], []
     for batch in itertools.islice(workload.batches(job.pairs), CHECKED_STEPS + job.steps):
         batch = trimmed(batch) if workload.peer_trims_padding and job.contender != "suture" else batch
         compiles, started = contender.compiles(), time.perf_counter()
-        result = contender.step(batch)
+        result = contender.read(contender.step(batch))
         durations.append(time.perf_counter() - started)
         if len(results) < CHECKED_STEPS:
             results.append(result)
             _check(job, results)
         elif contender.compiles() == compiles:
             steady.append(durations[-1])
-    peak = contender.device_bytes() if job.device == "gpu" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     mean = statistics.fmean(steady or durations[-1:])
     return Result(results, mean, sum(durations[:2]), sum(durations), len(durations) - 1, contender.compiles(), peak)
 
@@ -73,7 +77,7 @@ def _check(job: Job, results: list[np.ndarray]) -> None:
     if job.expected is not None:
         found, expected = results[-1], job.expected[len(results) - 1]
         if not np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected):
-            raise AssertionError(f"{job.contender} disagrees on {job.workload}: {found} for {expected}")
+            raise AssertionError(f"{job.contender} disagrees on {job.workload.title}: {found} for {expected}")
 
 
 def _inference(session: Any, workload: Workload) -> Callable[[Batch], np.ndarray]:
@@ -95,17 +99,19 @@ def _suture(job: Job, workload: Workload) -> Callable[[], Contender]:
         return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
 
     def start() -> Contender:
-        if not workload.trains:
-            session = compile(job.model, device=job.device)
-            return Contender(_inference(session, workload), lambda: session.compile_count, device_bytes)
-        trainer = Trainer(
-            job.model,
-            loss="cross_entropy",
-            optimizer=optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY),
-            trainable=["*.lora_*"] if workload.model == "smollm2" else ["*"],
-            device=job.device,
-        )
-        return Contender(lambda batch: np.asarray(trainer.step(*batch)), lambda: trainer.compile_count, device_bytes)
+        owner: Any
+        if workload.trains:
+            optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+            trainable = ["*.lora_*"] if workload.model == "smollm2" else None
+            owner = Trainer(
+                job.model, "cross_entropy", optimizer, trainable, device=job.device, precision=workload.precision
+            )
+            step = lambda batch: owner.step(*batch)  # noqa: E731
+        else:
+            owner = compile(job.model, device=job.device, precision=workload.precision)
+            is_plain = job.device == "gpu" and not workload.new_tokens
+            step = (lambda batch: owner(batch[0])["logits"]) if is_plain else _inference(owner, workload)
+        return Contender(step, np.asarray, lambda: owner.compile_count, device_bytes, owner)
 
     return start
 
@@ -114,11 +120,9 @@ def _onnxruntime(job: Job, workload: Workload) -> Callable[[], Contender]:
     import onnxruntime
 
     def start() -> Contender:
-        provider = "CUDAExecutionProvider" if job.device == "gpu" else "CPUExecutionProvider"
-        session = onnxruntime.InferenceSession(
-            job.model, providers=[(provider, {"use_tf32": 0} if job.device == "gpu" else {})]
+        return Contender(
+            _inference(onnxruntime.InferenceSession(job.model, providers=["CPUExecutionProvider"]), workload)
         )
-        return Contender(_inference(session, workload))
 
     return start
 
@@ -130,44 +134,95 @@ def _torch(job: Job, workload: Workload) -> Callable[[], Contender]:
     from . import models
 
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    device = "cuda" if job.device == "gpu" else "cpu"
-    module = models.fold_batch_norms(models.build(workload.model, pretrained=False))
+    device, is_half = "cuda" if job.device == "gpu" else "cpu", workload.precision == "bfloat16"
+    module = models.fold_batch_norms(models.build(workload.model.removesuffix("-cache"), pretrained=False))
     if workload.model == "smollm2":
-        models.add_adapters(module, np.load(job.model.with_suffix(".npz")))
-    module = module.to(device, memory_format=torch.channels_last)
-
-    def tensor(array: np.ndarray) -> torch.Tensor:
-        value = torch.from_numpy(array).to(device)
-        return value.contiguous(memory_format=torch.channels_last) if value.ndim == 4 else value
+        models.add_adapters(module, _first_adapters(job.model, module))
+    for parameter in module.parameters():
+        if is_half and not (workload.trains and parameter.requires_grad):
+            parameter.data = parameter.data.bfloat16()
 
     def loss(labels: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(module(*inputs).flatten(0, -2), labels.flatten())
+        inputs = tuple(x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs)
+        with torch.autocast(device, torch.bfloat16, is_half and workload.trains, cache_enabled=False):
+            logits = module(*inputs)
+            return (
+                torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+                if workload.trains
+                else logits
+            )
 
     def start() -> Contender:
-        forward: Any = loss if workload.trains else module
-        if job.contender == "torch-compile":
-            dynamic = workload.peer_trims_padding and device == "cpu"
-            forward = torch.compile(
-                forward, mode="reduce-overhead" if device == "cuda" else None, dynamic=dynamic or None
-            )
+        module.to(device, memory_format=torch.channels_last)
+        forward: Any = loss
+        if job.contender != "torch-eager":
+            mode = "reduce-overhead" if (device, job.contender) == ("cuda", "torch-compile") else None
+            forward = torch.compile(loss, mode=mode, dynamic=(workload.peer_trims_padding and device == "cpu") or None)
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+        is_graph = job.contender == "torch-graph"
+        optimizer = torch.optim.AdamW(
+            trained, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True, capturable=is_graph
+        )
 
-        def train(batch: Batch) -> np.ndarray:
-            value = forward(tensor(batch[1]), *map(tensor, batch[0].values()))
-            value.backward()
-            optimizer.step()
+        def train(*tensors: torch.Tensor) -> torch.Tensor:
             optimizer.zero_grad()
-            return value.detach().cpu().numpy()
+            (value := forward(*tensors)).backward()
+            optimizer.step()
+            return value.detach()
 
-        @torch.inference_mode()
-        def run(batch: Batch) -> np.ndarray:
-            return forward(*map(tensor, batch[0].values())).cpu().numpy()
+        def generate(_: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+            count = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}
+            return module.model.generate(ids, use_cache=True, cache_implementation="static", pad_token_id=0, **count)
 
-        step = train if workload.trains else run
-        return Contender(step, lambda: counters["stats"]["unique_graphs"], torch.cuda.max_memory_allocated)
+        work = train if workload.trains else generate if workload.new_tokens else torch.no_grad()(forward)
+        launch = (
+            _as_one_graph(work)
+            if is_graph
+            else lambda *tensors: work(*(x.to(device, non_blocking=True) for x in tensors))
+        )
+        return Contender(
+            lambda batch: launch(*map(torch.from_numpy, (batch[1], *batch[0].values()))),
+            lambda result: result.float().cpu().numpy(),
+            lambda: counters["stats"]["unique_graphs"],
+            torch.cuda.max_memory_allocated,
+        )
 
     return start
 
 
-_PREPARE = {"suture": _suture, "onnxruntime": _onnxruntime, "torch-eager": _torch, "torch-compile": _torch}
+def _first_adapters(model: Path | None, module: Any) -> Any:
+    """Those of Suture's file, if there is one yet. They do not affect the first loss."""
+    if model is not None:
+        return np.load(model.with_suffix(".npz"))
+    layers = {name: layer for name, layer in module.named_modules() if name.endswith(LORA_TARGETS)}
+    draw = np.random.default_rng(0).standard_normal
+    return {f"{name}.lora_A.weight": draw((LORA_RANK, x.in_features), np.float32) / 50 for name, x in layers.items()}
+
+
+def _as_one_graph(work: Callable[..., Any]) -> Callable[..., Any]:
+    """`work` as a single CUDA graph, optimizer included, which is the most that an expert gets out of PyTorch."""
+    import torch
+
+    graph, slots, results = torch.cuda.CUDAGraph(), [], []
+
+    def launch(*tensors: Any) -> Any:
+        if slots:
+            for slot, tensor in zip(slots, tensors):
+                slot.copy_(tensor, non_blocking=True)
+            graph.replay()
+            return results[0]
+        slots.extend(tensor.cuda() for tensor in tensors)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # capturing needs a few runs on a side stream first
+            first, *_ = [work(*slots).clone() for _ in range(3)]
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            results.append(work(*slots))
+        return first
+
+    return launch
+
+
+PREPARE = {"suture": _suture, "onnxruntime": _onnxruntime} | dict.fromkeys(
+    ("torch-eager", "torch-compile", "torch-graph"), _torch
+)

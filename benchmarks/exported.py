@@ -83,7 +83,7 @@ def smollm2() -> Path:
     return cached("smollm2", write)
 
 
-def smollm2_with_cache() -> Path:
+def smollm2_with_cache(pretrained: bool = True) -> Path:
     """SmolLM2 with the inputs and outputs of Hugging Face's own exports: `past_key_values.*` in, `present.*` out."""
 
     def write(path: Path) -> None:
@@ -93,7 +93,7 @@ def smollm2_with_cache() -> Path:
         class Step(torch.nn.Module):
             def __init__(self) -> None:
                 super().__init__()
-                self.model = _language_model(use_cache=True)
+                self.model = _language_model(use_cache=True, pretrained=pretrained)
 
             def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
                 cache = hf.DynamicCache()
@@ -118,7 +118,7 @@ def smollm2_with_cache() -> Path:
             axes[f"present.{slot}"] = {0: "batch", 2: "total"}
         _export(step, inputs, axes, ["logits", *(f"present.{slot}" for slot in slots)], path)
 
-    return cached("smollm2-cache", write)
+    return cached("smollm2-cache" if pretrained else "smollm2-cache-random", write)
 
 
 def generate(session: Any, prompt: np.ndarray) -> Iterator[int]:
@@ -160,11 +160,16 @@ def _optimize(source: Path, path: Path) -> None:
     optimize_model(str(source), "bert").save_model_to_file(str(path))
 
 
-def _language_model(*, use_cache: bool) -> Any:
+def _language_model(*, use_cache: bool, pretrained: bool = True) -> Any:
     import torch
     import transformers as hf
 
-    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    from .models import build
+
+    if pretrained:
+        model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    else:
+        model = build("smollm2", pretrained=False).model
     model.config.use_cache = use_cache
     return model
 

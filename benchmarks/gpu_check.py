@@ -27,7 +27,7 @@ if device.platform != "gpu" and "--rehearse" not in sys.argv:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="rows of `python -m benchmarks`; by default all")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="rows of `python -m benchmarks.gpu`; by default all")
     parser.add_argument("--output", type=Path, default=Path("gpu-results"), help="a folder for the log and the figures")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels for what the machine lacks")
     parser.add_argument("--seconds", type=float, default=560, help="the time limit for everything")
@@ -46,7 +46,8 @@ def main() -> None:
         if runner.run("machine", 0.3, "-c", _DESCRIBE, *(["--rehearse"] if arguments.rehearse else [])):
             runner.run("tests", 0.35, "-m", "pytest", "-v", "--tb=short", "-m", "gpu")
             runner.run("streams", 0.3, "-m", "benchmarks.streams", "--output", output / "streams.jsonl", *quick)
-            runner.run("peers", 1, "-m", "benchmarks", *arguments.rows, "--output", output / "peers.jsonl", *quick)
+            peers = "benchmarks" if arguments.rehearse else "benchmarks.gpu"
+            runner.run("peers", 1, "-m", peers, *arguments.rows, "--output", output / "peers.jsonl", *quick)
         runner.say(", ".join(f"{stage}: {outcome}" for stage, outcome in runner.outcomes.items()) + "\n")
     sys.exit(any(outcome != "passed" for outcome in runner.outcomes.values()))
 

@@ -82,8 +82,11 @@ class Logits(torch.nn.Module):
 
 
 def build(name: str, *, pretrained: bool) -> Logits:
-    """The model in evaluation mode, with the same weights on every call. Only `pretrained` needs a network."""
-    architecture = ARCHITECTURES[name]
+    """The model in evaluation mode, with the same weights on every call. Only `pretrained` needs a network.
+
+    A name that ends in "-dropout" gives the model in training mode.
+    """
+    architecture = ARCHITECTURES[name.removesuffix("-dropout")]
     torch.manual_seed(0)
     if pretrained:
         model = architecture.model_class.from_pretrained(architecture.repository, dtype=torch.float32)
@@ -99,7 +102,7 @@ def build(name: str, *, pretrained: bool) -> Logits:
             for layer in model.modules():
                 if isinstance(layer, torch.nn.BatchNorm2d):
                     layer.running_var.fill_(2)
-    return Logits(model, architecture.input_names).eval()
+    return Logits(model, architecture.input_names).train(name.endswith("-dropout"))
 
 
 def fold_batch_norms(module: Logits) -> Logits:
@@ -133,8 +136,9 @@ def add_adapters(module: Logits, first_values: Mapping[str, np.ndarray]) -> None
 
 def export(name: str, exporter: str, *, pretrained: bool) -> Path:
     """The path of the model's export with dynamic axes, made on first use."""
+    architecture = ARCHITECTURES[name.removesuffix("-dropout")]
     key = f"{name}-{exporter}-{'pretrained' if pretrained else 'random'}-torch{torch.__version__}"
-    return cached(key, lambda path: _export(ARCHITECTURES[name], build(name, pretrained=pretrained), exporter, path))
+    return cached(key, lambda path: _export(architecture, build(name, pretrained=pretrained), exporter, path))
 
 
 def _export(architecture: Architecture, module: Logits, exporter: str, path: Path) -> None:
@@ -146,6 +150,8 @@ def _export(architecture: Architecture, module: Logits, exporter: str, path: Pat
         options = {"dynamic_shapes": (tuple(axes for _ in example),)}
     else:
         options = {"dynamic_axes": dict.fromkeys(example, axes), "dynamo": False}
+        if module.training:
+            options |= {"training": torch.onnx.TrainingMode.TRAINING, "do_constant_folding": False}
     with warnings.catch_warnings(action="ignore"):
         arguments = tuple(map(torch.from_numpy, example.values()))
         torch.onnx.export(

@@ -1,24 +1,10 @@
 """What the main benchmark does before it times anything. The imports are local, so the parent process stays small."""
 
-import importlib.util
 from pathlib import Path
 
 import numpy as np
 
 from .workloads import LORA_RANK, LORA_TARGETS
-
-
-def hardware() -> tuple[str, set[str]]:
-    """The device, and the peers that cannot run on it here."""
-    import jax
-
-    device = jax.default_backend()
-    if importlib.util.find_spec("onnxruntime"):
-        import onnxruntime
-
-        if device == "cpu" or "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            return device, set()
-    return device, {"onnxruntime"}
 
 
 def model_file(name: str, scratch: Path) -> Path:
@@ -29,7 +15,7 @@ def model_file(name: str, scratch: Path) -> Path:
     from .models import export
 
     if name == "smollm2-cache":
-        return smollm2_with_cache()
+        return smollm2_with_cache(pretrained=False)
     path = export(name, "torchscript", pretrained=False)
     if name != "smollm2":
         return path

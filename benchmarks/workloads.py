@@ -4,6 +4,7 @@ import csv
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,10 @@ PYTORCH = ("torch-eager", "torch-compile")
 
 @dataclass(frozen=True)
 class Workload:
-    """One row. `goal` is the wanted ratio of the fastest peer's time to Suture's."""
+    """One row. `goal` is the wanted ratio of the fastest peer's time to Suture's.
+
+    A row with `epochs` is a whole job, timed from loading the model to the end of its last step.
+    """
 
     title: str
     model: str
@@ -27,6 +31,8 @@ class Workload:
     peer_trims_padding: bool = False
     steps: int = 8
     new_tokens: int = 0
+    precision: str = "float32"
+    epochs: int = 0
 
     def batches(self, pairs: Path | None = None) -> Iterator[Batch]:
         """The same endless stream of fresh batches in every process."""
@@ -71,6 +77,12 @@ def _instructions(rng: np.random.Generator, batch: int) -> Batch:
     inputs, positions = _text(rng, lengths, 128), np.arange(128)
     is_answer = (positions >= lengths[:, None] // 2) & (positions < lengths[:, None] - 1)
     return inputs, np.where(is_answer, np.roll(inputs["input_ids"], -1, 1), IGNORED)
+
+
+def _next_tokens(rng: np.random.Generator, batch: int) -> Batch:
+    """Full sequences of 512 tokens, whose second half is labelled."""
+    inputs, positions = _text(rng, np.full(batch, 512), 512), np.arange(512)
+    return inputs, np.where((positions >= 256) & (positions < 511), np.roll(inputs["input_ids"], -1, 1), IGNORED)
 
 
 def _images(rng: np.random.Generator, batch: int) -> Batch:
@@ -122,7 +134,44 @@ WORKLOADS = {
         steps=4,
         new_tokens=64,
     ),
-    "roberta-step-64": Workload("RoBERTa-base step, 64 pairs padded to 128", "roberta", True, sentence_pairs, 64, 2.0),
 }
-# The rows that run by default on one kind of device only. Decoding needs a download.
-ONLY_ON = {"roberta-step-64": "gpu", "smollm2-decode": "cpu"}
+
+MRPC_PAIRS = 3668
+_COMPILED = ("torch-compile", "torch-graph")
+
+
+def _on_gpu(title: str, model: str, trains: bool, draw: Any, batch: int, goal: float, **others: Any) -> Workload:
+    others = {"peers": _COMPILED, "precision": "bfloat16", "steps": 48} | others
+    return Workload(title, model, trains, draw, batch, goal, **others)
+
+
+_EAGER_TOO = {"peers": ("torch-eager", *_COMPILED), "peer_trims_padding": True}
+GPU_WORKLOADS = {
+    "step-8": _on_gpu("RoBERTa step, 8 pairs padded to 128", "roberta", True, sentence_pairs, 8, 2.0, **_EAGER_TOO),
+    "step-8-float32": _on_gpu("the same in float32", "roberta", True, sentence_pairs, 8, 2.0, precision="float32"),
+    "step-64": _on_gpu("RoBERTa step, 64 pairs padded to 128", "roberta", True, sentence_pairs, 64, 2.0),
+    "step-64-dropout": _on_gpu("the same with dropout", "roberta-dropout", True, sentence_pairs, 64, 2.0),
+    "step-full": _on_gpu("RoBERTa step, 32 x 512, no padding", "roberta", True, _full(512), 32, 1.1, steps=16),
+    "lora": _on_gpu("SmolLM2 LoRA step, 8 x 512, no padding", "smollm2", True, _next_tokens, 8, 1.1, steps=24),
+    "resnet": _on_gpu("ResNet-50 step, 64 images", "resnet50", True, _images, 64, 1.1, steps=24),
+    "run-64": _on_gpu("RoBERTa inference, 64 pairs padded to 128", "roberta", False, sentence_pairs, 64, 2.0),
+    "run-1": _on_gpu("RoBERTa inference, 1 x 128", "roberta", False, _full(128), 1, 1.0, steps=200),
+    "decode": _on_gpu(
+        "SmolLM2, each of 64 tokens",
+        "smollm2-cache",
+        False,
+        _full(24),
+        1,
+        1.0,
+        peers=_COMPILED[:1],
+        steps=1,
+        new_tokens=64,
+    ),
+    "mrpc": _on_gpu(
+        "three epochs of 3,668 pairs at batch 8, with dropout",
+        *("roberta-dropout", True, sentence_pairs, 8, 2.0),
+        peers=("torch-eager",),
+        peer_trims_padding=True,
+        epochs=3,
+    ),
+}

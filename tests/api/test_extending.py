@@ -13,7 +13,8 @@ from suture.lowering import registry as lowerings
 from suture.passes.gradients import registry as gradients
 from suture.runtime.compile.compiler import Compiler
 from suture.runtime.devices import choose_device
-from suture.runtime.dispatch.execution import execute
+from suture.runtime.dispatch.call import Call
+from suture.runtime.dispatch.executor import Executor
 from tests.support import normal, parse, run_onnxruntime
 
 X, W, COTANGENT = normal(5, 4), normal(4, 3), normal(5, 3)
@@ -86,8 +87,8 @@ def test_a_decorator_with_no_op_says_what_it_needs(name):
 
 def run_on(platform, model):
     """Traces for `platform`, and runs the result on the CPU."""
-    compiler = Compiler(choose_device("cpu"), Target(platform))
-    return execute(compiler, Program(suture.load(model)), {"w": W}, {"x": X})["y"]
+    executor = Executor(Compiler(choose_device("cpu"), Target(platform)))
+    return executor.run(Call(Program(suture.load(model)), {"x": X}), executor.hold({}), changing={"w": W})["y"]
 
 
 def test_the_newest_case_that_applies_is_used_and_else_the_general_rule():
