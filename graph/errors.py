@@ -7,6 +7,9 @@ from collections.abc import Iterable
 class SutureError(Exception):
     """The base of every error that a user's model, data or options can cause."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class ModelError(SutureError):
     """The model cannot be read, or is not valid ONNX."""
@@ -34,6 +37,11 @@ class GradientError(SutureError):
 
 class StorageError(SutureError):
     """A file could not be written."""
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters written out, since a file's own words could steer a terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
 
 
 def suggestion(name: str, candidates: Iterable[str]) -> str:

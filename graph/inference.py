@@ -1,13 +1,16 @@
 """Works out dtypes and shapes with ONNX's shape inference, without showing it any large weight."""
 
+import copy
+from collections.abc import Iterator
+
 import onnx
 
 from . import dtypes
 from .errors import ModelError
-from .inference_forms import RESTATED
+from .inference_forms import restated
 from .io import protos
 from .io.writer import Writer, describe
-from .ir import Constant, Graph, Model, Node, Shape, Variable
+from .ir import Constant, Graph, Model, Node, Shape
 from .weights.handles import Weight
 from .weights.layout import SIZED_BY_FLOATS
 
@@ -19,7 +22,8 @@ def infer_types(model: Model) -> None:
     """Sets `dtype` and `dims` on every tensor where they can be proved.
 
     Declared sizes are trusted only on the main graph's inputs, where a session checks them. Elsewhere they go stale
-    when a user makes an axis dynamic. Axis names are not trusted either: exporters give unequal axes one name.
+    when a user makes an axis dynamic. Axis names are not trusted either: exporters give unequal axes one name. A
+    declared rank or dtype counts only for a tensor whose own cannot be worked out.
     """
     proto = _Skeleton(model).model(model)
     overridable = {tensor.name for tensor in model.graph.inputs}
@@ -30,12 +34,28 @@ def infer_types(model: Model) -> None:
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):
             if not dim.HasField("dim_value") or dim.dim_value < 0:
                 dim.dim_param = f"input{position}:{axis}"
-    _forget_sizes(proto.graph, is_main=True)
+    declared = _withhold_declared_types(proto.graph)
+    inferred = _infer(proto)
+    found = [_types(graph) for graph in _walk(inferred)]
+    gaps = [(at, info, stated) for at, info, stated in declared if _says_more(stated, found[at][info.name])]
+    # An output that nothing reads waits: its type may follow from those that are filled in now.
+    results = {tensor.name for tensor in model.graph.outputs if not tensor.outputs}
+    if inner := [(info, stated) for at, info, stated in gaps if at or info.name not in results]:
+        for info, stated in inner:
+            info.type.CopyFrom(stated)
+        found[0] = _types(inferred := _infer(proto))
+    for at, info, stated in gaps:
+        if not at and _says_more(stated, found[0][info.name]):
+            found[0][info.name].CopyFrom(stated)
+    for graph, graph_proto in zip(model.graph.walk(), _walk(inferred)):
+        _record(graph, graph_proto)
+
+
+def _infer(proto: onnx.ModelProto) -> onnx.GraphProto:
     try:
-        inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+        return onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ModelError(f"the model's types are inconsistent: {error}") from None
-    _record(model.graph, inferred.graph)
 
 
 class _Skeleton(Writer):
@@ -48,11 +68,8 @@ class _Skeleton(Writer):
         shown = {tensor for node in readers for tensor in node.inputs}
         self._hidden = {tensor.weight for tensor in floats} - {tensor.weight for tensor in floats if tensor in shown}
 
-    def node(self, node: Node, proto: onnx.NodeProto) -> None:
-        if restate := RESTATED.get(node.kind):
-            inputs, outputs = ([Variable(tensor.name) for tensor in side] for side in (node.inputs, node.outputs))
-            node = Node(node.op, node.name, restate(**node.attrs), inputs, outputs)
-        super().node(node, proto)
+    def nodes(self, graph: Graph) -> list[Node]:
+        return [shown for node in graph.nodes for shown in restated(node)]
 
     def store(self, weight: Weight, proto: onnx.TensorProto) -> None:
         if weight.size <= _MAX_SHOWN_SIZE and weight not in self._hidden:
@@ -73,30 +90,51 @@ def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
 
 
-def _forget_sizes(graph: onnx.GraphProto, is_main: bool = False) -> None:
-    given = {tensor.name for tensor in graph.initializer} | {info.name for info in graph.input}
-    for position in reversed(range(len(graph.value_info))):
-        if graph.value_info[position].name in given:
-            del graph.value_info[position]
-    for info in (*graph.value_info, *graph.output, *(() if is_main else graph.input)):
-        for dim in info.type.tensor_type.shape.dim:
-            dim.Clear()
+def _walk(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
     for node in graph.node:
-        for subgraph in _subgraphs(node):
-            _forget_sizes(subgraph)
+        for subgraph in _subgraphs(node) if node.attribute else ():
+            yield from _walk(subgraph)
+
+
+def _withhold_declared_types(main: onnx.GraphProto) -> list[tuple[int, onnx.ValueInfoProto, onnx.TypeProto]]:
+    """Clears the types of what nodes write. Returns each, without its sizes, after its graph's number and its place."""
+    declared = []
+    for at, graph in enumerate(_walk(main)):
+        given = {tensor.name for tensor in graph.initializer} | {info.name for info in graph.input}
+        outputs = {info.name for info in graph.output}
+        for position in reversed(range(len(graph.value_info))):
+            if (name := graph.value_info[position].name) in given or name in outputs:
+                del graph.value_info[position]
+        for info in (*graph.value_info, *graph.output, *(graph.input if at else ())):
+            for dim in info.type.tensor_type.shape.dim:
+                dim.Clear()
+        written = {name for node in graph.node for name in node.output}
+        for info in (*graph.value_info, *graph.output):
+            if info.name in written:
+                declared.append((at, info, copy.copy(info.type)))
+                info.ClearField("type")
+    return declared
+
+
+def _says_more(stated: onnx.TypeProto, found: onnx.TypeProto) -> bool:
+    if found.WhichOneof("value") is None:
+        return stated.WhichOneof("value") is not None
+    return stated.tensor_type.HasField("shape") and not found.tensor_type.HasField("shape")
+
+
+def _types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    return {info.name: info.type for info in (*graph.output, *graph.value_info, *graph.input)}
 
 
 def _record(graph: Graph, proto: onnx.GraphProto) -> None:
-    types = {info.name: info.type for info in (*proto.output, *proto.value_info, *proto.input)}
+    types = _types(proto)
     for tensor in graph.defined():
         if not isinstance(tensor, Constant):
             dtype, dims = protos.tensor_type(types.get(tensor.name, onnx.TypeProto()))
             tensor.dims = dims
             if dtype is not None:
                 tensor.dtype = dtype
-    for node, node_proto in zip(graph.nodes, proto.node):
-        for subgraph, subgraph_proto in zip(node.graphs, _subgraphs(node_proto)):
-            _record(subgraph, subgraph_proto)
 
 
 def same_dims(first: Shape | None, second: Shape | None) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ Shape = tuple[int | str | None, ...]
 
 # The domain of the kernels that passes emit.
 SUTURE_DOMAIN = "suture"
+MAX_RANK = 64  # NumPy's
 
 _CONSTANT_FORMS = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -166,9 +167,10 @@ class Node(gs.Node):
     @property
     def label(self) -> str:
         """How messages name this node."""
+        kind = self.kind if self.kind.isprintable() else repr(self.kind)
         if self.name or not self.outputs:
-            return f"{self.kind} node {self.name!r}"
-        return f"the {self.kind} node that writes {self.outputs[0].name!r}"
+            return f"{kind} node {self.name!r}"
+        return f"the {kind} node that writes {self.outputs[0].name!r}"
 
     @property
     def operands(self) -> list[Tensor | None]:
@@ -295,6 +297,18 @@ class Model:
         from .io.writer import Writer
 
         return Writer().model(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles it flat: following the def-use lists would recurse as deep as the graph is long."""
+        from .io.pickling import from_parts, to_parts
+
+        return from_parts, to_parts(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        return self.copy()
+
+    def __copy__(self) -> Model:
+        return replace(self)
 
     def __repr__(self) -> str:
         inputs, outputs = ([tensor.name for tensor in side] for side in (self.required_inputs, self.graph.outputs))

@@ -28,7 +28,10 @@ class Signature:
     output_types: tuple[str, ...]
     allowed_types: Mapping[str, Sequence[str]]
     required_attributes: frozenset[str]
-    attributes: frozenset[str]
+    required_inputs: tuple[bool, ...]
+    input_counts: range
+    output_counts: range
+    attributes: Mapping[str, str]
     defaults: Mapping[str, Any]
 
     def input_type(self, position: int) -> str:
@@ -45,14 +48,17 @@ def signature(op: str, domain: str, version: int) -> Signature | None:
         schema = onnx.defs.get_schema(op, version, domain)
     except (onnx.defs.SchemaError, TypeError):  # TypeError: a version too large for a C int
         return None
-    attributes = schema.attributes
+    attributes: Mapping[str, Any] = schema.attributes
     return Signature(
         schema,
         tuple(parameter.type_str for parameter in schema.inputs),
         tuple(parameter.type_str for parameter in schema.outputs),
         {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
-        frozenset(attributes),
+        tuple(parameter.option != onnx.defs.OpSchema.FormalParameterOption.Optional for parameter in schema.inputs),
+        range(schema.min_input, schema.max_input + 1),
+        range(schema.min_output, schema.max_output + 1),
+        {name: attribute.type.name for name, attribute in attributes.items()},
         {
             name: Reader().attribute(attribute.default_value, ChainMap())
             for name, attribute in attributes.items()

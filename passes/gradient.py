@@ -138,8 +138,8 @@ class _Interface:
             name = next(f"{name}{order}" for order in itertools.count(2) if f"{name}{order}" not in self._b.names)
         shape = tensor.shape
         if tensor.producer is not None and tensor.dims is not None:
-            # A declared size may be stale, and a session would hold the cotangent to it.
-            declared = shape or (None,) * len(tensor.dims)
+            # A declared shape may be stale, and a session would hold the cotangent to it.
+            declared = shape if shape and len(shape) == len(tensor.dims) else (None,) * len(tensor.dims)
             shape = tuple(
                 proved if isinstance(proved, int) else size if isinstance(size, str) else None
                 for proved, size in zip(tensor.dims, declared)

@@ -112,7 +112,7 @@ class Session:
         return [ValueDescription.of(tensor) for tensor in self._binding.model.graph.outputs]
 
     @property
-    def initializers(self) -> dict[str, jax.Array]:
+    def initializers(self) -> Mapping[str, jax.Array]:
         """The weights, by their names in the file."""
         return self._binding.initializers
 

@@ -152,6 +152,7 @@ class MeshWeights:
     def __init__(self, weights: Mapping[str, Weight], placement: Placement, earlier: "MeshWeights | None") -> None:
         self.handles: dict[str, Weight] = {}
         self.arrays: dict[str, Any] = {}
+        self.arrays_to_keep = self.arrays  # none is a file's pages
         for name, weight in weights.items():
             if earlier and earlier.handles.get(name) is weight:
                 self.handles[name], self.arrays[name] = weight, earlier.arrays[name]

@@ -64,7 +64,7 @@ class Locator:
         needed = dtypes.stored_bytes(dtype, shape)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             file = self.data_file(entries.get("location", ""), proto.name)
-            offset, length = _number(proto, entries, "offset", 0), _number(proto, entries, "length", needed)
+            offset, length = _number(proto, entries, "offset", 0), _number(proto, entries, "length", 0) or needed
             self._ranges[entries["location"]].add((offset, length))
         elif self.own and wire.OWN_OFFSET in entries:
             file = self.own

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from onnx import AttributeProto
 
 from ..errors import ModelError
-from ..ir import Constant, Graph, Model, Node, Tensor, Variable
+from ..ir import MAX_RANK, Constant, Graph, Model, Node, Tensor, Variable
 from ..parameters.torch_signature import module_tensors
 from ..weights.handles import ProtoWeight, SparseWeight, Weight
 from . import protos
@@ -18,7 +18,7 @@ from .messages import check_names, copy_fields_but, metadata_of
 
 Scope = ChainMap[str, Tensor]
 
-_MAX_RANK, _MAX_SIZE = 64, 2**58  # NumPy's limits
+_MAX_SIZE = 2**58  # NumPy's limit
 _HOLDS_MESSAGES = {
     AttributeProto.TENSORS,
     AttributeProto.GRAPHS,
@@ -52,7 +52,11 @@ class Reader:
         check_names(*(entry.domain for entry in proto.opset_import))
         header = copy_fields_but(proto, onnx.ModelProto(), "graph", "functions")
         opsets = {protos.domain_of(entry.domain): entry.version for entry in proto.opset_import}
-        return Model(self.graph(proto.graph, ChainMap()), opsets, list(proto.functions), header)
+        graph = self.graph(proto.graph, ChainMap())
+        for domain in dict.fromkeys(node.domain for node in graph.all_nodes()):
+            if domain and domain not in opsets:  # onnxruntime then takes the newest version
+                opsets[domain] = onnx.defs.onnx_ml_opset_version() if domain == onnx.defs.ONNX_ML_DOMAIN else 1
+        return Model(graph, opsets, list(proto.functions), header)
 
     def graph(self, proto: onnx.GraphProto, outer: Scope) -> Graph:
         initializers = [self.constant(tensor) for tensor in proto.initializer]
@@ -130,7 +134,7 @@ class Reader:
         return message
 
     def constant(self, proto: onnx.TensorProto) -> Constant:
-        if len(proto.dims) > _MAX_RANK or math.prod(filter(None, proto.dims)) > _MAX_SIZE:
+        if len(proto.dims) > MAX_RANK or math.prod(filter(None, proto.dims)) > _MAX_SIZE:
             raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)!s:.200}, which no array can have")
         if any(size < 0 for size in proto.dims):
             raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)}; sizes cannot be negative")

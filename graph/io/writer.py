@@ -44,7 +44,7 @@ class Writer:
                 proto.sparse_initializer[-1].values.name = tensor.name
             else:
                 self.constant(tensor, proto.initializer.add())
-        for node in graph.nodes:
+        for node in self.nodes(graph):
             self.node(node, proto.node.add())
         for side, tensors in (("input", graph.inputs), ("output", graph.outputs)):
             declared = {info.name: info for info in getattr(source, side)}
@@ -57,6 +57,9 @@ class Writer:
                     proto.value_info.append(_value_info(defined[info.name], info))
                 elif info.name not in gone:
                     proto.value_info.append(info)
+
+    def nodes(self, graph: Graph) -> list[Node]:
+        return graph.nodes
 
     def node(self, node: Node, proto: onnx.NodeProto) -> None:
         originals: dict[str, AttributeProto] = {}

@@ -8,6 +8,7 @@ import networkx as nx
 import onnx
 
 from ..builder import Builder
+from ..checks import check
 from ..edit import rewrite
 from ..errors import ModelError, abridged
 from ..io import protos
@@ -111,6 +112,7 @@ def inline_functions(model: Model, keep: Callable[[str], bool] = lambda kind: Tr
     model.functions = [f for key, f in local_functions(model).items() if key not in functions]
     used = {"", *(node.domain for node in model.graph.all_nodes()), *(f.domain for f in model.functions)}
     model.opsets = {domain: version for domain, version in model.opsets.items() if domain in used}
+    check(model)  # a body's nodes are whole only now that they have the attributes of their calls
 
 
 def _check_expansion(model: Model, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:

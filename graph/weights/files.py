@@ -20,6 +20,7 @@ from . import memory
 COPIED_BYTES = 32 << 20
 
 _MAX_DESCRIPTORS = 64
+_SAMPLE_BYTES = 64
 _descriptors: set[int] = set()
 
 
@@ -31,9 +32,12 @@ class DataFile:
         scratch: The same bytes, for whoever reads them once and then calls `release`.
     """
 
-    def __init__(self, content: bytes, path: Path | None = None) -> None:
+    def __init__(self, content: bytes | np.ndarray, path: Path | None = None) -> None:
         self.path = path
         self.data = self.scratch = np.frombuffer(content, np.uint8)
+
+    def watch(self, start: int, stop: int) -> None:
+        """Notes that this range is one tensor."""
 
     def release(self, start: int, stop: int) -> None:
         """Ends a reading of this range of `scratch`, and raises if what was read cannot be trusted."""
@@ -49,6 +53,8 @@ class MappedFile(DataFile):
         self.path = path
         self._status = os.fstat(descriptor)
         self._has_changed = False
+        self._touched_ns = self._status.st_ctime_ns
+        self._samples: dict[int, bytes] = {}
         # Two maps, so that releasing what one reader has touched takes no page from a running session.
         self.data = memory.map_file(descriptor, self._status.st_size)
         self.scratch = memory.map_file(descriptor, self._status.st_size)
@@ -65,8 +71,29 @@ class MappedFile(DataFile):
             now = os.stat(self._watched)
         except OSError:
             return self._has_changed
-        self._has_changed |= os.path.samestat(now, self._status) and version(now) != version(self._status)
+        if not self._has_changed and (now.st_ctime_ns != self._touched_ns or version(now) != version(self._status)):
+            # A writer can put the modification time back, as `cp -p` does. Nobody can put back the time of the last
+            # change, but a rename or a link moves it too, so the samples decide.
+            if os.path.samestat(now, self._status):
+                self._has_changed = version(now) != version(self._status) or not self._has_same_samples()
+            self._touched_ns = now.st_ctime_ns
         return self._has_changed
+
+    def watch(self, start: int, stop: int) -> None:
+        if start not in self._samples:
+            for offset in (start, (start + stop) // 2, max(start, stop - _SAMPLE_BYTES)):
+                self._samples[offset] = self._sample(offset)
+
+    def _has_same_samples(self) -> bool:
+        return all(self._sample(offset) == sample for offset, sample in list(self._samples.items()))
+
+    def _sample(self, offset: int) -> bytes:
+        """Through a descriptor if there is one, since a fault in a map reads far ahead."""
+        if isinstance(self._watched, int):
+            return os.pread(self._watched, _SAMPLE_BYTES, offset)
+        sample = self.scratch[offset : offset + _SAMPLE_BYTES].tobytes()
+        memory.drop_pages(self.scratch, offset, offset)
+        return sample
 
     def release(self, start: int, stop: int) -> None:
         memory.drop_pages(self.scratch, start, stop)
@@ -104,7 +131,7 @@ class Opener:
             if status.st_size <= self._left:
                 self._left -= status.st_size
                 return DataFile(file.read(), path)
-            key = version(status)
+            key = *version(status), status.st_ctime_ns
             return _mapped.get(key) or _mapped.setdefault(key, MappedFile(file.fileno(), path))
 
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
@@ -165,6 +166,18 @@ class FileWeight(Weight):
         super().__init__(dtype, shape)
         self.file = file
         self.offset = offset
+        self._spare: Callable[[], Weight | None] = lambda: None
+        if offset + self.nbytes <= len(file.data):
+            file.watch(offset, offset + self.nbytes)
+
+    def fall_back_on(self, copy: Weight) -> None:
+        """Names equal values to read if the file is overwritten, for as long as something else keeps them."""
+        self._spare = weakref.ref(copy)
+
+    def _check(self) -> None:
+        if isinstance(self.file, MappedFile) and self.file.has_changed and (spare := self._spare()) is not None:
+            self.file, self.offset = DataFile(spare.stored(), self.file.path), 0
+        self.file.check()
 
     @property
     def is_mapped(self) -> bool:
@@ -179,7 +192,7 @@ class FileWeight(Weight):
         if dtypes.is_packed(self.dtype):
             proto = onnx.TensorProto(data_type=dtypes.to_onnx(self.dtype), dims=self.shape, raw_data=self.tobytes())
             return numpy_helper.to_array(proto)
-        self.file.check()
+        self._check()
         return self.file.data[self.offset : self.offset + self.nbytes].view(self.dtype).reshape(self.shape)
 
     def load_aligned(self) -> np.ndarray:
@@ -191,7 +204,7 @@ class FileWeight(Weight):
         return copy.view(self.dtype).reshape(self.shape)
 
     def stored(self) -> np.ndarray:
-        self.file.check()
+        self._check()
         return self.file.scratch[self.offset : self.offset + self.nbytes]
 
     def release(self, start: int, stop: int) -> None:

@@ -29,6 +29,13 @@ def parametric_relu(x: Array, slope: Array) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
+@lowers("Shrink")
+@rounds_once
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    """ONNX's function body would round the attributes to an integer input's type."""
+    return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0))
+
+
 @lowers("Elu")
 @rounds_once
 def elu(x: Array, *, alpha: float = 1.0) -> Array:

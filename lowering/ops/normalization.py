@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ...graph import dtypes
 from ..registry import lowers
@@ -21,8 +22,12 @@ def _standardized(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
     return (x - mean) * jax.lax.rsqrt(variance + epsilon)
 
 
+def _stash_dtype(stash_type: int) -> np.dtype:
+    return dtypes.from_onnx(stash_type or 1)  # some exporters take it for a flag
+
+
 def _stashed(x: Array, stash_type: int) -> Array:
-    return widened(x.astype(jnp.promote_types(x.dtype, dtypes.from_onnx(stash_type))))
+    return widened(x.astype(jnp.promote_types(x.dtype, _stash_dtype(stash_type))))
 
 
 def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
@@ -35,7 +40,7 @@ def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
 def layer_normalization(
     x: Array, scale: Array, bias: Array = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, ...]:
-    wide, stash = _stashed(x, stash_type), dtypes.from_onnx(stash_type)
+    wide, stash = _stashed(x, stash_type), _stash_dtype(stash_type)
     mean, variance = _moments(wide, _axes_from(axis, x))
     inverse_deviation = jax.lax.rsqrt(variance + epsilon)
     y = ((wide - mean) * inverse_deviation).astype(x.dtype) * scale

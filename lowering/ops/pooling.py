@@ -1,5 +1,6 @@
 """Pools."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -19,7 +20,14 @@ from .windows import Window
 
 def _window(x: Array, ceil_mode: int = 0, **geometry: Any) -> Window:
     window = Window.over(x.shape[2:], **geometry)
-    return window.rounded_up(x.shape[2:]) if ceil_mode else window
+    rounded_up = window.rounded_up(x.shape[2:])
+    if ceil_mode:
+        if 0 in rounded_up.output_sizes(x.shape[2:]) and 0 not in x.shape[2:]:
+            raise ValueError(f"the kernel spans {window.spans}, which is more than the padded input")
+        return rounded_up
+    # onnxruntime and ONNX's inference round toward zero, so an axis that is a little too short has one window.
+    axes = zip(window.output_sizes(x.shape[2:]), window.padding, rounded_up.padding)
+    return dataclasses.replace(window, padding=tuple(own if count else longer for count, own, longer in axes))
 
 
 def _slide(operands: Any, initial: Any, combine: Callable[..., Any], window: Window) -> Any:
@@ -86,7 +94,7 @@ def max_pool(x: Array, *, node: Node, storage_order: int = 0, **geometry: Any) -
 def average_pool(x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any) -> Array:
     window = _window(x, ceil_mode, **geometry)
     # What `ceil_mode` adds is never counted.
-    counted = _window(x, **geometry).padding if count_include_pad else [(0, 0)] * len(window.shape)
+    counted = Window.over(x.shape[2:], **geometry).padding if count_include_pad else [(0, 0)] * len(window.shape)
     counts = [
         jnp.asarray(along(((taps >= -low) & (taps < x.shape[axis] + high)).sum(1), axis, x.ndim), x.dtype)
         for axis, taps, (low, high) in zip(_spatial_axes(x), window.taps(x.shape[2:]), counted)

@@ -49,7 +49,7 @@ _REDUCERS: dict[str, Reducer] = {
 def _reduce(
     reducer: Reducer, xp: Any, x: Array, axes: Array = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    axis = () if axes is None else tuple(axes.ravel().tolist())
+    axis = () if axes is None else tuple({range(x.ndim)[each]: None for each in axes.ravel().tolist()})
     over = axis if axis or noop_with_empty_axes else tuple(range(x.ndim))
     return reducer(xp, widened(x), axis=over, keepdims=bool(keepdims)).astype(x.dtype)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import numpy as np
 from ..registry import lowers
 from ..tracing.context import Array
 from .numerics import along, as_float, chosen, is_integer
+
+MAX_RESIZED_LENGTH = 1 << 24
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
@@ -27,26 +30,38 @@ class _Axis:
     old_size: int
     size: int
     exact_size: float
-    scale: float
+    scale: float | Fraction
     start: float = 0.0
     end: float = 1.0
 
     def sources(self, mode: str, dtype: Any) -> np.ndarray:
         """The position in the input of each output element."""
-        x, scale, last = np.arange(self.size, dtype=dtype), dtype(self.scale), self.old_size - 1
-        centered = (x + 0.5) / scale - 0.5
-        corners = x * last / max(self.size - 1, 1)
-        crop = self.start * last + (self.end - self.start) * (corners if self.size > 1 else x + last / 2)
+        x, last = np.arange(self.size, dtype=dtype), self.old_size - 1
+
+        def corners() -> np.ndarray:
+            return x * last / max(self.size - 1, 1)
+
+        def crop() -> np.ndarray:
+            return self.start * last + (self.end - self.start) * (corners() if self.size > 1 else x + last / 2)
+
+        def centered() -> np.ndarray:
+            return self._unscaled(x + 0.5) - 0.5
+
         positions = {
             "align_corners": corners,
-            "asymmetric": x / scale,
+            "asymmetric": lambda: self._unscaled(x),
             "half_pixel": centered,
-            "half_pixel_symmetric": centered + self.old_size / 2 * (1 - self.size / self.exact_size),
-            "pytorch_half_pixel": centered if self.size > 1 else x,
+            "half_pixel_symmetric": lambda: centered() + self.old_size / 2 * (1 - self.size / self.exact_size),
+            "pytorch_half_pixel": lambda: centered() if self.size > 1 else x,
             "tf_crop_and_resize": crop,
-            "tf_half_pixel_for_nn": (x + 0.5) / scale,
+            "tf_half_pixel_for_nn": lambda: self._unscaled(x + 0.5),
         }
-        return chosen("coordinate_transformation_mode", mode, positions)
+        return chosen("coordinate_transformation_mode", mode, positions)()
+
+    def _unscaled(self, x: np.ndarray) -> np.ndarray:
+        if isinstance(self.scale, Fraction):  # a single rounding leaves a whole or half position exact
+            return x * self.scale.denominator / self.scale.numerator
+        return x / x.dtype.type(self.scale)
 
 
 def cubic_weight(distance: Array, a: float = -0.75, xp: Any = np) -> Array:
@@ -55,21 +70,23 @@ def cubic_weight(distance: Array, a: float = -0.75, xp: Any = np) -> Array:
     return xp.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, xp.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
 
 
-def _plan(old_sizes: list[int], scales: Array, sizes: Array, policy: str) -> list[tuple[int, float, float]]:
+def _plan(old_sizes: list[int], scales: Array, sizes: Array, policy: str) -> list[tuple[int, float, float | Fraction]]:
     """The size, the exact size and the scale of each axis."""
     given = scales if sizes is None or not sizes.size else sizes
     if given is None or given.shape != (len(old_sizes),):
         raise ValueError(f"expected {len(old_sizes)} scales or sizes")
     if given is scales:
-        if (scales <= 0).any():
+        if not ((scales > 0) & np.isfinite(scales)).all():
             raise ValueError(f"scales must be positive; found {scales.tolist()}")
         # The product is rounded to float32 like the scale, so that 0.7 of 10 is 7.
         return [(int(scale * old), float(scale * old), float(scale)) for old, scale in zip(old_sizes, scales)]
-    ratios = [size / max(old, 1) for old, size in zip(old_sizes, sizes.tolist())]
+    if (sizes < 0).any() or any(size and not old for old, size in zip(old_sizes, sizes.tolist())):
+        raise ValueError(f"axes of {old_sizes} cannot take the sizes {sizes.tolist()}")
+    ratios = [Fraction(size, max(old, 1)) for old, size in zip(old_sizes, sizes.tolist())]
     pick = chosen("keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max})
     if pick is None:
         return [(size, size, ratio) for size, ratio in zip(sizes.tolist(), ratios)]
-    return [(int(pick(ratios) * old + 0.5), pick(ratios) * old, pick(ratios)) for old in old_sizes]
+    return [(int(pick(ratios) * old + 0.5), float(pick(ratios) * old), pick(ratios)) for old in old_sizes]
 
 
 def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
@@ -127,10 +144,13 @@ def resize(
     for axis, change in sorted(changes.items(), key=lambda item: item[1].scale):  # shrink first
         if (change.scale, change.start, change.end) == (1, 0, 1):
             continue
-        # Which pixel is nearest can hang on the last bit, and other runtimes decide it in float32.
-        sources = change.sources(coordinate_transformation_mode, np.float64 if radius else np.float32)
+        if change.size > MAX_RESIZED_LENGTH:
+            raise ValueError(f"it would give axis {axis} {change.size:,} elements; the limit is {MAX_RESIZED_LENGTH:,}")
+        # A scale of 0.7 is not quite that, and rounding as other runtimes do gives the pixel that was meant.
+        is_rounded = not radius and not isinstance(change.scale, Fraction)
+        sources = change.sources(coordinate_transformation_mode, np.float32 if is_rounded else np.float64)
         if radius:
-            squeeze = min(change.scale, 1) if antialias else 1
+            squeeze = min(float(change.scale), 1) if antialias else 1
             y = _interpolate(y, axis, sources, radius, squeeze, cubic_coeff_a, exclude_outside)
         else:
             y = _take(y, chosen("nearest_mode", nearest_mode, _ROUNDINGS)(sources), axis)

@@ -1,6 +1,7 @@
 """Sequences, which are Python lists of arrays, and optionals, which are a value or None."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,11 +11,20 @@ import numpy as np
 from ..registry import lowers
 from ..tracing.context import Array, NeedsSteps, is_traced, known, require
 from ..tracing.interpreter import Body
-from ..tracing.rolling import can_step, inline
+from ..tracing.rolling import can_step, inline, module_for
 
 # Past this length a body that is compiled once for each shape beats a copy of it for each element.
 _MAX_UNROLLED = 16
+# XLA compiles a kernel for each tensor of a sequence, so the host splits, joins and indexes a longer one than this.
+_MAX_COMPILED_LENGTH = 128
 MAX_SPLIT_PARTS = 100_000
+# Where no host can: under a caller's `jit`, or in a subgraph that is differentiated.
+MAX_COMPILED_SPLIT_PARTS = 1_000
+
+
+def _leave_to_host_if_long(length: int) -> None:
+    if length > _MAX_COMPILED_LENGTH and can_step():
+        raise NeedsSteps
 
 
 def _index(position: Array, length: int, past_end: bool = False) -> Array:
@@ -40,6 +50,8 @@ def sequence_length(items: list[Array]) -> Array:
 
 @lowers("SequenceAt", hints=["position"])
 def sequence_at(items: list[Array], position: Array) -> Array:
+    if is_traced(position):
+        _leave_to_host_if_long(len(items))
     if is_traced(position) and len({item.shape for item in items}) == 1:
         choices = [lambda item=item: jnp.asarray(item) for item in items]
         return jax.lax.switch(_index(position.reshape(()), len(items)), choices)
@@ -60,6 +72,9 @@ def sequence_erase(items: list[Array], position: Array = None) -> list[Array]:
 
 @lowers("ConcatFromSequence")
 def concat_from_sequence(xp: Any, items: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+    if xp is not np:
+        _leave_to_host_if_long(len(items))
+        xp = module_for(items)
     return (xp.stack if new_axis else xp.concatenate)(items, axis)
 
 
@@ -69,15 +84,19 @@ def split_to_sequence(xp: Any, x: Array, sizes: Array = None, *, axis: int = 0, 
     if sizes is not None and sizes.ndim:
         if sizes.sum() != length or (sizes < 0).any():
             raise ValueError(f"the sizes {sizes.tolist()} do not add up to {length}")
-        starts = [0, *itertools.accumulate(sizes.tolist())][:-1]
+        starts: Sequence[int] = [0, *itertools.accumulate(sizes.tolist())][:-1]
     else:
         if sizes is not None and sizes < 1:
             raise ValueError(f"the size of a part must be positive, found {sizes}")
-        steps = range(0, length, 1 if sizes is None else sizes.item())
-        if len(steps) > MAX_SPLIT_PARTS:
-            raise ValueError(f"it would make {len(steps):,} tensors; the limit is {MAX_SPLIT_PARTS:,}")
-        starts = list(steps)
-    parts = xp.split(x, starts[1:], axis) if starts else []
+        starts = range(0, length, 1 if sizes is None else sizes.item())
+    limit = MAX_COMPILED_SPLIT_PARTS if is_traced(x) and not can_step() else MAX_SPLIT_PARTS
+    if len(starts) > limit:
+        raise ValueError(f"it would make {len(starts):,} tensors; the limit is {limit:,}")
+    if is_traced(x):
+        _leave_to_host_if_long(len(starts))
+    elif len(starts) > _MAX_COMPILED_LENGTH:
+        xp, x = np, np.array(x)
+    parts = xp.split(x, list(starts[1:]), axis) if starts else []
     return [part if keepdims or sizes is not None else part.squeeze(axis) for part in parts]
 
 

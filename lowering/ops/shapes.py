@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph import Node
 from ..registry import lowers
-from ..tracing.context import Array, check_host_size
+from ..tracing.context import Array, check_host_size, check_size
 from .numerics import chosen
 
 
@@ -81,7 +81,10 @@ def split(
 ) -> tuple[Array, ...]:
     length, count = x.shape[axis], len(node.outputs)
     if sizes is None:
-        return tuple(xp.split(x, [min(-(-length // count) * part, length) for part in range(1, count)], axis))
+        step = -(-length // count)
+        if step * (count - 1) > length:
+            raise ValueError(f"{length} cannot be split into {count} parts of which only the last is smaller")
+        return tuple(xp.split(x, [step * part for part in range(1, count)], axis))
     if sizes.sum() != length:
         raise ValueError(f"the sizes {sizes.tolist()} do not add up to {length}")
     return tuple(xp.split(x, list(itertools.accumulate(sizes.tolist()))[:-1], axis))
@@ -95,11 +98,27 @@ def pad(xp: Any, x: Array, pads: Array, value: Array = None, axes: Array = None,
     added, removed = np.maximum(widths, 0).tolist(), np.maximum(-widths, 0).tolist()
     if not x.ndim:
         return x
-    check_host_size(xp, math.prod(size + sum(ends) for size, ends in zip(x.shape, added)))
+    check_size(padded := [size + sum(ends) for size, ends in zip(x.shape, added)])
+    check_host_size(xp, math.prod(padded))
     if mode != "constant":
-        return xp.pad(_cropped(x, removed), added, mode)
+        x = _cropped(x, removed)
+        if xp is np or mode == "edge" or all(max(ends) < size for size, ends in zip(x.shape, added) if any(ends)):
+            return xp.pad(x, added, mode)
+        return _repeated(xp, x, added, mode)  # JAX would trace each repeat
     # A crop may reach past the data, into the padding at the other end.
     return _cropped(xp.pad(x, added, constant_values=0 if value is None else value.reshape(())), removed)
+
+
+def _repeated(xp: Any, x: Array, widths: list[list[int]], mode: str) -> Array:
+    for axis, (size, (low, high)) in enumerate(zip(x.shape, widths)):
+        if not low + high:
+            continue
+        if not size:
+            raise ValueError(f"axis {axis} is empty, so there is nothing to repeat")
+        period = size if mode == "wrap" else max(2 * size - 2, 1)
+        phase = xp.arange(-low, size + high) % period
+        x = xp.take(x, xp.where(phase < size, phase, period - phase), axis, mode="clip")
+    return x
 
 
 def _cropped(x: Array, widths: list[list[int]]) -> Array:

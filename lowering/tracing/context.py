@@ -1,8 +1,9 @@
 """What a rule can ask of the trace that it runs in."""
 
 import contextlib
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,8 @@ from ..compat import HAS_FAULTY_REDUCTIONS, internals
 # A JAX array or tracer, or a NumPy array where the value is known while tracing.
 Array = Any
 MAX_KNOWN_SIZE = 1 << 24
+# Far more than any device holds, and well short of where XLA's count of bytes overflows and it kills the process.
+MAX_SIZE = 1 << 48
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,11 @@ def check_host_size(xp: Any, count: int) -> None:
     """Leaves a result of `count` elements to XLA, if it is too large to compute while tracing."""
     if xp is np and count > MAX_KNOWN_SIZE:
         raise MemoryError
+
+
+def check_size(shape: Sequence[int]) -> None:
+    if math.prod(filter(None, shape)) > MAX_SIZE:
+        raise ValueError(f"it would make a tensor of shape {list(shape)}, which no device can hold")
 
 
 def is_known(value: Array) -> bool:

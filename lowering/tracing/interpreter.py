@@ -15,7 +15,7 @@ from ...graph.normalize.functions import instantiate, key_of, local_functions, s
 from ...graph.schemas import draws
 from ..kernels.cpu.fusion_barriers import apart_from_reductions, fusion_ends, unfused
 from ..registry import RULES, TRACED_RULES, Rule
-from .context import Array, check_host_size, current, in_iteration, is_known, is_traced, known
+from .context import Array, check_host_size, check_size, current, in_iteration, is_known, is_traced, known
 
 Values = MutableMapping[Tensor, Any]
 
@@ -48,9 +48,11 @@ class Interpreter:
         try:
             with jax.named_scope(node.name or node.op):
                 results = self._lower(node, values, as_function)
+            for result in results:
+                check_size(getattr(result, "shape", ()))
         except SutureError:
             raise
-        except (TypeError, ValueError, IndexError) as error:
+        except (ArithmeticError, TypeError, ValueError, IndexError) as error:
             raise refusal(node, [values.get(tensor) for tensor in node.inputs], error) from error
         finally:
             trace.node, trace.nesting = outer

@@ -28,7 +28,7 @@ class Irregular(Exception):
 def can_step() -> bool:
     """Whether the host could take over the current node."""
     trace = current()
-    return trace.has_host and all(node.kind in _CONTROL_FLOW for node in trace.nesting)
+    return trace.has_host and all(node.kind in _CONTROL_FLOW for node in trace.nesting[:-1])
 
 
 def is_differentiated() -> bool:

@@ -91,11 +91,11 @@ class Binding:
         return state.tuned.product.dispatcher, state.arguments
 
     @property
-    def initializers(self) -> dict[str, Any]:
+    def initializers(self) -> Mapping[str, Any]:
         state = self._state
         weight_of = dict(zip(state.source.slots, state.weights))
         named = {name: weight_of[tensor] for name, tensor in state.source.model.initializers.items()}
-        return self._executor.hold(named, state.arguments).stored.arrays
+        return self._executor.hold(named, state.arguments).stored.arrays_to_keep
 
     def update(self, initializers: Supplied) -> None:
         """Swaps weights: all that are named or, on an error, none."""

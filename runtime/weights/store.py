@@ -1,8 +1,10 @@
 """The weights on devices, shared by everything in the process: equal weights are one buffer."""
 
+import functools
 import os
 import threading
 import weakref
+from collections import UserDict
 from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ import jax
 import numpy as np
 
 from ...graph.dtypes import is_packed
-from ...graph.errors import ModelError
+from ...graph.errors import ModelError, abridged
 from ...graph.weights.equality import find_equal, fingerprint
 from ...graph.weights.files import MappedFile
 from ...graph.weights.handles import ArrayWeight, FileWeight, Weight
@@ -63,6 +65,11 @@ class _Buffer:
         else:
             self.array = put(weight.load_aligned(), device)
             self.weight = ArrayWeight(np.asarray(self.array))
+
+    @functools.cached_property
+    def to_keep(self) -> Any:
+        """The array, or a copy if it is a file's pages: they could change under a user, and no call would tell."""
+        return put(self.weight.load_aligned(), self.array.device) if self.file else self.array
 
     @property
     def is_intact(self) -> bool:
@@ -146,6 +153,12 @@ class DeviceWeights:
     def arrays(self) -> dict[str, Any]:
         return dict(self.in_use().arrays)
 
+    @property
+    def arrays_to_keep(self) -> Mapping[str, Any]:
+        """`arrays` for a user, which no change to a file can reach."""
+        held = self.in_use()
+        return _CopiedOnDemand({name: use.buffer for name, use in self._uses.items()}) if held.files else self.arrays
+
     def in_use(self) -> "_Held":
         """A context that gives the arrays. If a file that they map is overwritten before it ends, it raises."""
         for file in self._held.files:
@@ -165,14 +178,34 @@ class DeviceWeights:
         return self._use(use.own)
 
     def _use(self, weight: Weight) -> _Use:
-        is_mapped = isinstance(weight, FileWeight) and weight.is_mapped
         buffer = _buffer_for(weight, self._device)
-        return _Use(buffer, weight if is_mapped and buffer.file else None)
+        if not isinstance(weight, FileWeight) or not weight.is_mapped:
+            return _Use(buffer, None)
+        if not buffer.file:
+            weight.fall_back_on(buffer.weight)
+        return _Use(buffer, weight if buffer.file else None)
 
     def _hold(self, uses: dict[str, _Use]) -> None:
         self._uses = uses
         files = {use.buffer.file for use in uses.values() if use.buffer.file}
         self._held = _Held({name: use.buffer.array for name, use in uses.items()}, files)
+
+
+@jax.tree_util.register_pytree_node_class
+class _CopiedOnDemand(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        value = self.data[name]
+        return value.to_keep if isinstance(value, _Buffer) else value
+
+    def __repr__(self) -> str:
+        return f"<the weights {abridged(self)}>"
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
+
+    @staticmethod
+    def tree_unflatten(names: tuple[str, ...], values: list[Any]) -> dict[str, Any]:
+        return dict(zip(names, values))
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,19 @@ def _image_scaler(b: Builder, node: Node) -> Tensor:
     return b.Add(scaled, [[[bias]] for bias in node.attrs.get("bias", [0.0])])
 
 
+@changed(10, "Scale")
+def _scale(b: Builder, node: Node) -> Tensor:
+    return b.Mul(node.inputs[0], node.attrs.get("scale", 1.0))
+
+
+@changed(9, "MeanVarianceNormalization")
+def _mean_variance_normalization(b: Builder, node: Node) -> Tensor:
+    x, axes = node.inputs[0], [0, 1, 2, 3] if node.attrs.get("across_channels") else [0, 2, 3]
+    if node.attrs.get("normalize_variance", 1):
+        return b.MeanVarianceNormalization(x, axes=axes)
+    return b.Sub(x, b.ReduceMean(x, axes))
+
+
 @changed(10, "ScaledTanh")
 def _scaled_tanh(b: Builder, node: Node) -> Tensor:
     return b.Mul(b.Tanh(b.Mul(node.inputs[0], node.attrs.get("beta", 1.0))), node.attrs.get("alpha", 1.0))

@@ -13,7 +13,7 @@ from .registry import Results, rewrites
 def rms_normalization(
     b: Builder, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    stash = dtypes.from_onnx(stash_type)
+    stash = dtypes.from_onnx(stash_type or 1)
     wide = b.cast(x, np.float64 if np.float64 in (stash, dtype_of(x)) else np.float32)
     axes = list(range(axis if axis < 0 else axis - rank_of(x), 0))
     inverse = b.Reciprocal(b.Sqrt(b.Add(b.ReduceMean(b.Mul(wide, wide), axes), epsilon)))
@@ -64,7 +64,7 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> Results:
     place = b.Gather(places, position_ids or positions(b, size_of(b, ids, 1)))
-    total = plus(b, b.Gather(words, ids), place, segment_ids and b.Gather(segments, segment_ids))
+    total = plus(b, b.Gather(words, ids), place, segments and b.Gather(segments, segment_ids or np.int64(0)))
     if mask is None:
         lengths = b.Expand(np.int32(0), size_of(b, ids, 0))
     else:

@@ -2,17 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...builder import Builder
-from ...errors import UnsupportedError
+from ...errors import ModelError, UnsupportedError
 from ...ir import Node, Tensor
+from ...node_checks import check_attribute
 
 Results = Tensor | Sequence[Tensor | None]
 Function = TypeVar("Function", bound=Callable[..., Results])
 
 REWRITES: dict[str, Callable[..., Results]] = {}
 KEPT: set[str] = set()
+
+_ATTRIBUTE_KINDS: dict[Any, str] = {int: "INT", float: "FLOAT", str: "STRING", list[int]: "INTS"}
+_ATTRIBUTE_KINDS |= {annotation | None: kind for annotation, kind in _ATTRIBUTE_KINDS.items()}
 
 
 class UnknownType(Exception):
@@ -52,6 +56,7 @@ def expand(b: Builder, node: Node, inputs: Sequence[Tensor | None]) -> list[Tens
             arguments = inspect.signature(function).bind(b, *operands, **node.attrs)
         except TypeError as error:
             raise UnsupportedForm(f"{len(operands)} inputs and the attributes {sorted(node.attrs)} ({error})") from None
+        _check_arguments(node, arguments)
         built = function(*arguments.args, **arguments.kwargs)
         results = [built] if isinstance(built, Tensor) else list(built)
         results += [None] * (len(node.outputs) - len(results))
@@ -60,6 +65,16 @@ def expand(b: Builder, node: Node, inputs: Sequence[Tensor | None]) -> list[Tens
     except UnsupportedForm as form:
         raise UnsupportedError(f"{node.label} is not supported with {form}") from None
     return results[: len(node.outputs)]
+
+
+def _check_arguments(node: Node, arguments: inspect.BoundArguments) -> None:
+    """ONNX has no schema for these ops, so the rewrite's annotations stand for one."""
+    for name, value in arguments.arguments.items():
+        annotation = arguments.signature.parameters[name].annotation
+        if value is None and annotation is Tensor:
+            raise ModelError(f"{node.label} lacks its input {name!r}")
+        if name in node.attrs and annotation in _ATTRIBUTE_KINDS:
+            check_attribute(node, name, _ATTRIBUTE_KINDS[annotation])
 
 
 def refuse(form: str, is_used: object) -> None:

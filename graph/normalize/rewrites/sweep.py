@@ -7,6 +7,7 @@ import onnx
 from ...builder import Builder
 from ...edit import constant_of, relink, rewrite
 from ...inference import infer_types
+from ...inference_forms import restated
 from ...io import protos
 from ...io.writer import Writer
 from ...ir import Graph, Model, Node, Tensor
@@ -64,8 +65,9 @@ def _infer_outputs(node: Node, opsets: Mapping[str, int]) -> None:
     is_settled = all(tensor.dtype is not None and tensor.dims is not None for tensor in node.outputs)
     if definition is None or node.graphs or is_settled or any(tensor.dtype is None for tensor in inputs):
         return
-    proto = onnx.NodeProto()
-    Writer().node(node, proto)
+    proto, shown = onnx.NodeProto(), restated(node)
+    has_sizes = [each.op for each in shown] == [node.op]
+    Writer().node(shown[0] if has_sizes else node, proto)
     types = {tensor.name: protos.type_proto(tensor.dtype, tensor.dims) for tensor in inputs}
     values = {
         tensor.name: onnx.numpy_helper.from_array(constant.values)
@@ -80,5 +82,6 @@ def _infer_outputs(node: Node, opsets: Mapping[str, int]) -> None:
         return  # the lowering reports it, with the shapes of a real call
     for tensor in node.outputs:
         dtype, dims = protos.tensor_type(inferred.get(tensor.name, onnx.TypeProto()))
+        dims = dims if has_sizes else dims and (None,) * len(dims)
         tensor.dtype = tensor.dtype if dtype is None else dtype
         tensor.dims = tensor.dims if dims is None else dims

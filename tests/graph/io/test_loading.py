@@ -1,19 +1,24 @@
 """Where external data may lie, and files that are not what they should be."""
 
+import copy
+import json
 import os
+import pickle
 import random
 import re
 
 import huggingface_hub
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import suture
 from suture.graph import listing
+from suture.graph.io.safetensors import read_safetensors
 from tests.graph.io.test_round_trip import MODELS
 from tests.graph.models import assert_computes, refer, two_layers, values_of, write
-from tests.support import normal
+from tests.support import normal, parse
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 16384\n"
 ROUNDS = int(os.environ.get("SUTURE_FUZZ_ROUNDS", 150))
@@ -136,7 +141,7 @@ class Cache:
         for folder in (self.blobs, self.snapshot / "onnx"):
             folder.mkdir(parents=True)
 
-    def download(self, repository, name, revision=None):
+    def download(self, repository, name, revision=None, repo_type=None):
         self.requests.append((repository, name, revision))
         (blob := self.blobs / str(len(self.requests))).write_bytes((self.remote / name).read_bytes())
         (self.snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
@@ -171,6 +176,55 @@ def test_the_hub_gives_external_data_from_the_same_commit(tmp_path, monkeypatch)
     for address, message in {"hf://org/repo": "expected hf://", "hf://org/repo/no.onnx": "cannot download no"}.items():
         with pytest.raises(suture.SutureError, match=message):
             suture.load(address)
+
+
+@pytest.mark.parametrize(
+    "address, expected",
+    [
+        ("models/org/repo/m.onnx", ("org/repo", "m.onnx", None, "model")),
+        ("datasets/org/repo/a/m@1.onnx", ("org/repo", "a/m@1.onnx", None, "dataset")),
+        ("org/repo@feature%2Fx/m.onnx", ("org/repo", "m.onnx", "feature/x", "model")),
+        ("org/repo@refs/convert/onnx/m.onnx", ("org/repo", "m.onnx", "refs/convert/onnx", "model")),
+    ],
+)
+def test_hub_addresses_mean_what_they_do_to_its_client(address, expected, tmp_path, monkeypatch):
+    def download(repository, name, revision, repo_type):
+        assert (repository, name, revision, repo_type) == expected
+        return write(two_layers(), tmp_path / "m.onnx")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert set(suture.load(f"hf://{address}").initializers) == set(values_of(two_layers()))
+
+
+def test_an_external_length_of_zero_means_as_long_as_the_shape_needs(tmp_path):
+    model = onnx.load(path := write(two_layers(), tmp_path / "m.onnx", external=True), load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = "0" if entry.key == "length" else entry.value
+    path.write_bytes(model.SerializeToString())
+    assert_computes(suture.compile(path), values_of(two_layers()))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("make", MODELS)
+def test_a_model_can_be_pickled_and_copied(clone, make, tmp_path, mapped):
+    suture.save(make(), path := tmp_path / "m.onnx", external_data=True)
+    twin = clone(model := suture.load(path))
+    assert (twin.to_proto(), twin.layout) == (model.to_proto(), model.layout)
+    assert not set(twin.graph.nodes) & set(model.graph.nodes)
+
+
+def test_a_long_model_can_be_pickled():
+    nodes = " ".join(f"t{k + 1} = Neg(t{k})" for k in range(2000))
+    model = suture.load(parse(f"g (float[1] t0) => (float[1] t2000) {{ {nodes} }}"))
+    assert pickle.loads(pickle.dumps(model)).to_proto() == model.to_proto()
+
+
+@pytest.mark.parametrize("name, dtype", [("F8_E4M3FNUZ", "float8_e4m3fnuz"), ("F8_E5M2FNUZ", "float8_e5m2fnuz")])
+def test_safetensors_without_a_negative_zero(name, dtype, tmp_path):
+    values = np.array([1, -0.5], getattr(ml_dtypes, dtype))
+    header = json.dumps({"w": {"dtype": name, "shape": [2], "data_offsets": [0, 2]}}).encode()
+    (path := tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + values.tobytes())
+    np.testing.assert_array_equal(read_safetensors(path)["w"].load(), values, strict=True)
 
 
 def mutated(data, rng):

@@ -31,6 +31,11 @@ CASES = [
         [IDS, None, *TABLES, None, GAMMA, BETA, None, IDS[:1]],
         {"outputs": 2, "stored": range(2, 7)},
     ),
+    (
+        "EmbedLayerNormalization",
+        [IDS, None, *TABLES, normal(2, 8), GAMMA, BETA],
+        {"outputs": 2, "stored": range(2, 7)},
+    ),
     ("FusedMatMul", [X, SKIP], {"transB": 1, "alpha": 0.5}),
     ("FusedMatMul", [normal(3, 2, 4, 5), normal(2, 4, 3, 6)], {"transA": 1, "transBatchA": 1}),
     ("FusedGemm", [X[0], SKIP[0]], {"transB": 1, "activation": "LeakyRelu", "activation_alpha": 0.3}),

@@ -1,10 +1,13 @@
 """Attribute forms beyond ONNX's own cases, drawn at random and compared with onnxruntime."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from tests.lowering.ops.support import Fixed, check, integers
+from tests.lowering.ops.support import Fixed, check, integers, run
 from tests.support import normal
 
 flags = st.integers(0, 1)
@@ -86,14 +89,35 @@ def test_lp_pool(window, ceil_mode, p):
 
 
 transformations = one_of("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
-targets = st.one_of(
-    each(2, 1, 14).map(lambda sizes: (None, None, [1, 2, *sizes])),
-    st.lists(one_of(0.3, 0.5, 0.7, 1.5, 2, 2.6, 3), min_size=2, max_size=2).map(lambda s: (None, Fixed([1, 1, *s]))),
-)
+factors = st.lists(one_of(0.3, 0.5, 0.7, 1.5, 2, 2.6, 3), min_size=2, max_size=2)
+scales = factors.map(lambda spatial: (None, Fixed([1, 1, *spatial])))
+targets = st.one_of(each(2, 1, 14).map(lambda sizes: (None, None, [1, 2, *sizes])), scales)
+HALF = Fraction(1, 2)
+ROUNDINGS = {
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "round_prefer_floor": lambda position: math.ceil(position - HALF),
+    "round_prefer_ceil": lambda position: math.floor(position + HALF),
+}
 
 
-@given(each(2, 4, 10), targets, transformations, one_of("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"))
-def test_resize_nearest(sizes, target, transformation, rounding):
+@given(st.integers(1, 64), st.integers(2, 64), transformations, one_of(*ROUNDINGS))
+@example(20, 6, "half_pixel", "round_prefer_ceil")
+@example(26, 64, "asymmetric", "floor")
+@example(7, 1, "half_pixel", "floor")
+def test_resize_nearest_by_sizes(old, new, transformation, rounding):
+    """Against the definition in fractions, since onnxruntime's float32 misses some exact ties."""
+    source = {
+        "align_corners": lambda at: Fraction(at * (old - 1), new - 1),
+        "asymmetric": lambda at: Fraction(at * old, new),
+    }.get(transformation, lambda at: (at + HALF) * old / new - HALF)
+    attrs = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
+    found = run("Resize", np.arange(old, dtype=np.float32), None, None, [new], **attrs)
+    assert found.tolist() == [min(max(ROUNDINGS[rounding](source(at)), 0), old - 1) for at in range(new)]
+
+
+@given(each(2, 4, 10), scales, transformations, one_of(*ROUNDINGS))
+def test_resize_nearest_by_scales(sizes, target, transformation, rounding):
     check("Resize", normal(1, 2, *sizes), *target, coordinate_transformation_mode=transformation, nearest_mode=rounding)
 
 

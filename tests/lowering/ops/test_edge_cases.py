@@ -160,3 +160,27 @@ def test_stft_of_a_constant_frame_has_a_phase():
     spectrum = run("STFT", np.ones((1, 8, 1), np.float32), Fixed(8, np.int64), np.ones(8, np.float32))
     np.testing.assert_allclose(spectrum[0, 0, :, 0], [8, 0, 0, 0, 0], atol=1e-30)
     assert np.isfinite(spectrum[..., 1] / spectrum[..., 0]).all()
+
+
+@pytest.mark.parametrize(
+    "op, operands, options",
+    [
+        row("Shrink", np.int8([-4, 1, 2, 3]), bias=1.5, lambd=1.5),
+        row("LayerNormalization", normal(2, 3), normal(3), stash_type=0),
+        row("ReduceSum", normal(2, 3), [1, -1]),
+        row("Scale", normal(2, 3), scale=2.0, opset=8),
+        row("MeanVarianceNormalization", normal(2, 3, 4, 4), opset=8),
+        row("MeanVarianceNormalization", normal(2, 3, 4, 4), across_channels=1, normalize_variance=0, opset=8),
+        row("MaxPool", normal(1, 2, 1, 5), kernel_shape=[2, 2], strides=[2, 2], outputs=2),
+        row("AveragePool", normal(1, 2, 2), kernel_shape=[3], strides=[2], count_include_pad=1),
+    ],
+)
+def test_rare_forms(op, operands, options):
+    check(op, *operands, **options)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+@pytest.mark.parametrize("shape", [(3, 4), (1, 2)])
+def test_pads_that_repeat_the_data_many_times(mode, shape):
+    x = normal(*shape)
+    np.testing.assert_array_equal(run("Pad", x, [7, 0, 1, 50], mode=mode), np.pad(x, [(7, 1), (0, 50)], mode))

@@ -1,7 +1,9 @@
 """Sessions share equal weights, and variants of a graph their executable."""
 
 import gc
+import os
 import resource
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -221,6 +223,40 @@ def test_overwriting_a_mapped_file_in_place_stops_its_own_session_only(tmp_path,
         first({"x": X})
     for survivor in (suture.compile(paths[1]), second):
         assert_computes(survivor, values_of(two_layers(12 + bool(content))))
+
+
+def test_overwriting_is_noticed_though_the_time_is_put_back(tmp_path, mapped):
+    path, data = saved(two_layers(16), tmp_path / "m.onnx"), tmp_path / "m.onnx.data"
+    model, status, content = suture.load(path), data.stat(), data.read_bytes()
+    data.chmod(0o640)
+    os.link(data, tmp_path / "backup")
+    assert model.initializers["base"].values.any()
+    time.sleep(0.02)  # a tick of the file system's clock
+    doubled = 2 * values_of(two_layers(16))["base"]
+    data.write_bytes(content.replace((doubled / 2).tobytes(), doubled.tobytes()))
+    os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_computes(suture.compile(path), values_of(two_layers(16)) | {"base": doubled})
+    with pytest.raises(suture.SutureError, match="overwritten in place"):
+        suture.compile(model)
+
+
+def test_an_array_that_a_user_keeps_is_safe_from_the_file(tmp_path, mapped):
+    session = suture.compile(saved(two_layers(17), tmp_path / "m.onnx"))
+    kept = session.initializers["base"]
+    assert kept is session.initializers["base"]
+    np.testing.assert_equal(jax.device_get(session.initializers), values_of(two_layers(17)))
+    (tmp_path / "m.onnx.data").write_bytes(bytes(2 * BASE_BYTES))
+    np.testing.assert_array_equal(kept, values_of(two_layers(17))["base"])
+
+
+def test_a_trainer_saves_the_frozen_weights_that_it_holds_after_their_file_is_overwritten(tmp_path, mapped):
+    trainer = suture.Trainer(path := write(two_layers(18), tmp_path / "m.onnx"), loss="mse", trainable=["head"])
+    trainer.step({"x": X}, np.zeros((len(X), 3), np.float32))
+    path.write_bytes(b"")
+    trainer.save_checkpoint(tmp_path / "checkpoint")
+    trainer.export(tmp_path / "tuned.onnx")
+    expected = values_of(two_layers(18)) | {"head": np.asarray(trainer.parameters["head"])}
+    assert_computes(suture.compile(tmp_path / "tuned.onnx"), expected)
 
 
 def test_unaligned_weights_are_copied_and_let_the_file_go(tmp_path, mapped):
