@@ -30,7 +30,7 @@ def compile_for(
     optimizer: Any = None,
     **options: Any,
 ) -> CompileReport:
-    """Compiles a model for a GPU, on a machine with or without one, and reports its kernels and memory.
+    """Compiles a model for a GPU, on a machine with or without one, and reports its kernels, memory and likely time.
 
     Args:
         shapes: Inputs' shapes, or the sizes of named axes. Other inputs follow by their axes' names. The figures are
@@ -41,7 +41,7 @@ def compile_for(
 
     Example:
         report = suture.compile_for("model.onnx", "h100", {"input_ids": (8, 128)}, loss="cross_entropy")
-        report.peak_bytes, report.fits
+        report.peak_bytes, report.fits, report.estimated_ms
 
     It needs the `cuda-compile` extra.
     """

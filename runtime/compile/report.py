@@ -1,7 +1,7 @@
 """What compiling for a GPU has shown."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,22 @@ from typing import Any
 import jax
 
 from .cards import Card
-from .hlo import Schedule, count_cuda_graphs
+from .hlo import Schedule, count_cuda_graphs, read_entry
+from .workload import launches
+
+_PARTS = {
+    "product": "products",
+    "convolution": "convolutions",
+    "attention": "attention",
+    "attention gradient": "attention",
+    "reduction": "reductions",
+    "elementwise": "other kernels",
+}
 
 
 @dataclass(frozen=True)
 class CompileReport:
-    """A call's kernels and memory. A real card also tunes its kernels, so its figures differ a little.
+    """A call's kernels, memory and estimated time. A real card also tunes its kernels, so its figures differ a little.
 
     Attributes:
         kernels: The kernels that XLA generated.
@@ -26,6 +36,9 @@ class CompileReport:
         argument_bytes: Weights, optimizer state and inputs.
         output_bytes: The results that do not reuse an argument's memory.
         temporary_bytes: Activations and workspace.
+        flops: The arithmetic of the products, convolutions and attentions.
+        moved_bytes: What all the kernels read and write.
+        estimated_ms_by_kind: The parts of `estimated_ms`.
         hlo: The optimized HLO, in the order that it runs.
     """
 
@@ -40,13 +53,20 @@ class CompileReport:
     output_bytes: int
     temporary_bytes: int
     device_memory_bytes: int
+    flops: int
+    moved_bytes: int
+    estimated_ms_by_kind: dict[str, float]
     hlo: str = field(repr=False)
 
     @classmethod
     def of(cls, executable: jax.stages.Compiled, card: Card, dump: Path) -> "CompileReport":
         hlo = executable.as_text() or ""
         memory: Any = executable.memory_analysis()
-        schedule = Schedule.read(hlo)
+        entry = read_entry(hlo)
+        schedule, seconds = Schedule.of(entry), dict.fromkeys(_PARTS.values(), 0.0)
+        work = list(launches(entry))
+        for each in work:
+            seconds[_PARTS[each.kind]] += card.speeds.seconds(each)
         return cls(
             card.device.device_kind,
             schedule.kernels,
@@ -58,6 +78,9 @@ class CompileReport:
             memory.output_size_in_bytes - memory.alias_size_in_bytes,
             memory.temp_size_in_bytes,
             card.memory_bytes,
+            round(sum(each.repeats * each.flops for each in work if each.dtype)),
+            round(sum(each.repeats * each.moved for each in work)),
+            {part: 1e3 * time for part, time in seconds.items() if time},
             hlo,
         )
 
@@ -67,11 +90,12 @@ class CompileReport:
         parts = [part for part, _ in turns]
         arguments = parts[0].argument_bytes + turns[0][1]
         peak = max(part.peak_bytes + idle for part, idle in turns)
-        counts = ("kernels", "cuda_graphs", "uncaptured_launches", "host_round_trips")
+        counts = ("kernels", "cuda_graphs", "uncaptured_launches", "host_round_trips", "flops", "moved_bytes")
         totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in counts}
         return replace(
             parts[-1],
-            library_calls=dict(sorted(sum((Counter(part.library_calls) for part in parts), Counter[str]()).items())),
+            library_calls=dict(sorted(_added(part.library_calls for part in parts).items())),
+            estimated_ms_by_kind=_added(part.estimated_ms_by_kind for part in parts),
             streams=max(part.streams for part in parts),
             argument_bytes=arguments,
             temporary_bytes=peak - arguments - parts[-1].output_bytes,
@@ -85,6 +109,11 @@ class CompileReport:
         return self.kernels + sum(self.library_calls.values())
 
     @property
+    def estimated_ms(self) -> float:
+        """An estimate of the kernels' time, one after another. It leaves out the host, and what streams overlap."""
+        return sum(self.estimated_ms_by_kind.values())
+
+    @property
     def peak_bytes(self) -> int:
         return self.argument_bytes + self.output_bytes + self.temporary_bytes
 
@@ -95,10 +124,11 @@ class CompileReport:
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if name != "hlo"}
-        return {**figures, "peak_bytes": self.peak_bytes, "fits": self.fits}
+        return {**figures, "peak_bytes": self.peak_bytes, "fits": self.fits, "estimated_ms": self.estimated_ms}
 
     def __str__(self) -> str:
         calls = ", ".join(f"{count} {name}" for name, count in self.library_calls.items())
+        times = ", ".join(f"{kind} {ms:.2f}" for kind, ms in self.estimated_ms_by_kind.items())
         rows = {
             "device": self.device,
             "kernels": self.kernels,
@@ -109,6 +139,8 @@ class CompileReport:
             "peak memory": f"{_size(self.peak_bytes)} (arguments {_size(self.argument_bytes)}, "
             f"outputs {_size(self.output_bytes)}, temporaries {_size(self.temporary_bytes)})",
             "fits": f"{self._verdict()}; the card has {_size(self.device_memory_bytes)}",
+            "work": f"{self.flops / 1e9:,.1f} GFLOP, and {_size(self.moved_bytes)} moved",
+            "estimated time": f"{self.estimated_ms:.2f} ms in kernels" + (f" ({times})" if times else ""),
         }
         return "\n".join(f"{name:<18}{value}" for name, value in rows.items())
 
@@ -117,6 +149,10 @@ class CompileReport:
             return "yes"
         share = self.peak_bytes / self.device_memory_bytes
         return "only with XLA_CLIENT_MEM_FRACTION=0.97" if share <= 0.97 else "no"
+
+
+def _added(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    return dict(sum(map(Counter, tables), Counter[str]()))
 
 
 def _size(count: int) -> str:

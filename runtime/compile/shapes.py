@@ -21,8 +21,9 @@ def abstract_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
     An array in place of a shape is an example of that input, and is returned as it is.
     """
     inputs = {tensor.name: tensor for tensor in model.required_inputs}
-    examples = {n: check_array(inputs[n], x) for n, x in shapes.items() if n in inputs and getattr(x, "shape", None)}
-    shapes = {**shapes, **{name: example.shape for name, example in examples.items()}}
+    arrays = {name: x for name, x in shapes.items() if hasattr(x, "shape") and (x.shape or name in inputs)}
+    examples = {name: check_array(inputs[name], x) for name, x in arrays.items() if name in inputs}
+    shapes = {**shapes, **{name: x.shape for name, x in arrays.items()}}
     axes = {size for tensor in inputs.values() for size in tensor.shape or () if isinstance(size, str)}
     stated = {name: _sizes_of(name, shape) for name, shape in shapes.items()}
     bound: dict[Any, int] = {}

@@ -10,9 +10,11 @@ import jax
 from jax.experimental import topologies
 
 from ....graph.errors import OptionError
+from ....passes.gpu.speeds import H100, Speeds
 from ...devices import Device, DeviceError, start_jax
 
 _PLUGIN = "jax-cuda13-pjrt"
+_SPEEDS = {"h100": H100}
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Card:
 
     device: Device
     memory_bytes: int
+    speeds: Speeds
 
 
 @functools.cache
@@ -39,7 +42,7 @@ def find_card(name: str) -> Card:
             f"JAX has not loaded its CUDA plugin ({error}). On a machine with no GPU, set JAX_PLATFORMS=cpu, or call "
             "Suture before anything else starts JAX."
         ) from None
-    return Card(topology.devices[0], int(re.findall(r"device_memory_size: (\d+)", figures)[0]))
+    return Card(topology.devices[0], int(re.findall(r"device_memory_size: (\d+)", figures)[0]), _SPEEDS[name.lower()])
 
 
 def _check_plugin() -> None:
