@@ -17,12 +17,12 @@ import suture
 
 from . import graphs
 
-PLANNED = "simplify,assign-streams"
+ONE_STREAM = "simplify,assign-streams{max_streams=1}"
 # Each variant's pipeline and XLA flags. The last lets a CUDA graph overlap kernels with no plan at all.
 VARIANTS = {
-    "one stream": ("simplify", ""),
-    "planned": (PLANNED, ""),
-    "xla concurrent": ("simplify", "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"),
+    "one stream": (ONE_STREAM, ""),
+    "default": ("simplify", ""),
+    "xla concurrent": (ONE_STREAM, "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"),
 }
 
 

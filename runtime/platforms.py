@@ -23,6 +23,7 @@ class Platform:
         on_one_device: Further ones, where no mesh splits the batch or the weights.
         for_inference: Further ones there, for a graph that gets no gradient.
         after_gradient: Rewrites for the backward pass.
+        plans_streams: Whether branches are then put on streams, on one device and where that pays.
     """
 
     runs_ahead: bool
@@ -33,6 +34,7 @@ class Platform:
     on_one_device: Sequence[Pass] = ()
     for_inference: Sequence[Pass] = ()
     after_gradient: Sequence[Pass] = ()
+    plans_streams: bool = False
 
 
 PLATFORMS = {
@@ -52,6 +54,7 @@ PLATFORMS = {
         compile_seconds=(0.3, 0.06),
         packing_flops=5e10,
         passes=[FuseAttention()],
+        plans_streams=True,
     ),
 }
 

@@ -25,7 +25,16 @@ def traits_of(node: Node) -> Traits:
 
 def is_heavy(node: Node) -> bool:
     """Whether it is a product, convolution, attention or recurrence, or a gradient of one. It needs no shapes."""
-    return TRAITS.get(node.attrs.get("forward_op", node.kind), _UNLISTED).cost is Cost.HEAVY
+    return _forward_traits(node).cost is Cost.HEAVY
+
+
+def is_convolution(node: Node) -> bool:
+    """Whether it is one, or a gradient of one."""
+    return is_heavy(node) and _forward_traits(node).family is Family.IMAGE
+
+
+def _forward_traits(node: Node) -> Traits:
+    return TRAITS.get(node.attrs.get("forward_op", node.kind), _UNLISTED)
 
 
 def is_static(node: Node) -> bool:
@@ -86,7 +95,7 @@ def flops(node: Node, sizes: Callable[[Tensor], Sequence[int]] = sizes) -> int:
         return 0
     # A backward node has the inputs of the forward one, and then cotangents in the shapes of its results.
     forward, count = node.attrs.get("forward_op"), node.attrs.get("forward_inputs")
-    traits, result = TRAITS[forward or node.kind], node.inputs[-1] if forward else node.outputs[0]
+    traits, result = _forward_traits(node), node.inputs[-1] if forward else node.outputs[0]
     *inputs, shape = (sizes(tensor) if tensor.name else () for tensor in (*node.inputs[:count], result))
     if traits.flops is not None:
         work = traits.flops(inputs, shape, node.attrs)

@@ -8,7 +8,7 @@ from ...graph.errors import OptionError, suggestion
 from ...graph.parameters.selection import named_by
 from ...graph.stream_plan import MAX_STREAMS, PHASE, STREAM, check_plan, nested_nodes, stream_of
 from ..pipeline.base import Pass
-from .planner import PlannedPhase, Planner
+from .planner import PlannedPhase, Planner, serial_and_planned_seconds
 
 PINNED = "suture.pinned"
 PLAN = "suture.plan"
@@ -49,11 +49,9 @@ class AssignStreams(Pass):
         pins = self._pins(model.graph)
         for node in model.graph.all_nodes():
             node.metadata = {k: v for k, v in node.metadata.items() if k not in (STREAM, PHASE, PLAN, FORK)}
-        _record(model.graph, Planner(model.graph, self.max_streams, pins).plan())
+        record_plan(model, Planner(model.graph, self.max_streams, pins).plan())
         for node in pins:
             node.metadata[PINNED] = "true"
-        check_plan(model.graph)
-        model.header.ir_version = max(model.header.ir_version, 10)  # the first to give nodes metadata
 
     def _pins(self, graph: Graph) -> dict[Node, int]:
         """The pinned nodes of the main graph. A pin inside a subgraph pins the node that runs it."""
@@ -88,7 +86,8 @@ def _matches(entry: str, nodes: list[Node]) -> list[tuple[Node, str]]:
     return [(node, stream) for node in nodes if not matched.isdisjoint(names[node])]
 
 
-def _record(graph: Graph, plan: list[PlannedPhase]) -> None:
+def record_plan(model: Model, plan: list[PlannedPhase]) -> None:
+    graph = model.graph
     nodes, graph.nodes = graph.nodes, []
     for number, phase in enumerate(plan):
         first = len(graph.nodes)
@@ -102,11 +101,13 @@ def _record(graph: Graph, plan: list[PlannedPhase]) -> None:
             graph.nodes[first].metadata[FORK] = _summary([phase])
     if graph.nodes:
         graph.nodes[0].metadata[PLAN] = _summary(plan)
+    check_plan(graph)
+    model.header.ir_version = max(model.header.ir_version, 10)  # the first to give nodes metadata
 
 
 def _summary(plan: list[PlannedPhase]) -> str:
     streams = len({stream for phase in plan for stream in phase.lanes})
     waits = sum(2 * len(set(phase.lanes) - {0}) for phase in plan)
-    serial, planned = sum(phase.serial_seconds for phase in plan), sum(phase.seconds for phase in plan)
+    serial, planned = serial_and_planned_seconds(plan)
     gain = f"{serial / planned if planned else 1:.2f}x ({serial * 1e6:.0f} us to {planned * 1e6:.0f} us)"
     return f"{streams} stream{'s' * (streams > 1)}, {waits} waits, predicted gain {gain}"

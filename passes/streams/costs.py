@@ -1,33 +1,36 @@
-"""How long nodes take on an H100, estimated from its data sheet. The figures have not been calibrated on a card."""
+"""How long nodes take on an H100, alone and beside each other."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...graph import Graph, Node, Tensor, traits
-from ...graph.traits import READS_ONLY_THE_SHAPE, flops
+from ..gpu.speeds import H100, Launch
 
-BYTES_PER_SECOND = 3e12
-FLOPS = {4: 5e13, 2: 6e14}  # by the size of an element
-MULTIPROCESSORS = 132
-LAUNCH_SECONDS = 3e-6
-WAIT_SECONDS = 3e-6
+# These three follow from timing Inception blocks with and without a plan, at batches of 1 and 32.
+WAIT_SECONDS = 5e-6  # of the card and of the host, for a fork and for each of its lanes
+_CONVOLUTION_HOST_SECONDS = 26e-6  # no CUDA graph captures cuDNN's convolutions, so the host launches each
+_CONVOLUTION_OCCUPANCY = 0.85  # other kernels are taken to fill the card
 
-_TILE = 128 * 128  # the outputs of a product that one multiprocessor computes
-_MAX_OCCUPANCY = 0.85  # even a large kernel leaves cores idle as it starts and drains
 _ASSUMED_SIZE = 64  # of an axis that is not known before the run
 _ASSUMED_TRIPS = 8
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Seconds alone on the card, and seconds of the whole card's capacity. The difference is what overlap can win."""
+    """Seconds alone on the card, of the whole card's capacity, and of the host. Overlap can win `alone - busy`."""
 
     alone: float = 0.0
     busy: float = 0.0
+    host: float = 0.0
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.alone + other.alone, self.busy + other.busy)
+        return Cost(self.alone + other.alone, self.busy + other.busy, self.host + other.host)
+
+    @property
+    def seconds(self) -> float:
+        """The host launches while the card works, so the slower of the two decides."""
+        return max(self.alone, self.host)
 
 
 def total(costs: Iterable[Cost]) -> Cost:
@@ -43,26 +46,35 @@ def is_view(node: Node) -> bool:
     return traits.traits_of(node).cost is traits.Cost.FREE
 
 
-def cost_of(node: Node) -> Cost:
-    if is_view(node) or node.kind in READS_ONLY_THE_SHAPE:
+def cost_of(node: Node, precision: str = "float32") -> Cost:
+    if is_view(node) or node.kind in traits.READS_ONLY_THE_SHAPE:
         return Cost()
     if not is_kernel(node):
-        return Cost(*[memory_seconds(node.outputs)] * 2)
+        return copying(node.outputs)
     if node.graphs:
-        longest = max(map(_cost_of_graph, node.graphs), key=lambda cost: cost.alone)
-        return total([longest] * (1 if node.kind == "If" else _ASSUMED_TRIPS)) + Cost(LAUNCH_SECONDS)
-    arithmetic = flops(node, _sizes) / FLOPS.get(_item_size(node.outputs[0]), FLOPS[4])
-    busy = max(arithmetic, memory_seconds([*node.inputs, *node.outputs]))
-    occupancy = min(max(_size(node.outputs[0]) / _TILE / MULTIPROCESSORS, 0.25), _MAX_OCCUPANCY)
-    return Cost(LAUNCH_SECONDS + busy / occupancy, busy)
+        longest = max((_cost_of_graph(graph, precision) for graph in node.graphs), key=lambda cost: cost.alone)
+        return total([longest] * (1 if node.kind == "If" else _ASSUMED_TRIPS))
+    kind = "convolution" if traits.is_convolution(node) else "product" if traits.is_heavy(node) else "elementwise"
+    dtype = "" if kind == "elementwise" else _multiplied(node.inputs[0], precision)
+    launch = Launch(kind, _bytes([*node.inputs, *node.outputs]), traits.flops(node, _sizes), dtype)
+    alone, busy = H100.seconds(launch), H100.busy_seconds(launch)
+    if kind == "convolution":
+        return Cost(alone, busy * _CONVOLUTION_OCCUPANCY, _CONVOLUTION_HOST_SECONDS)
+    return Cost(alone, busy)
 
 
-def memory_seconds(tensors: Iterable[Tensor]) -> float:
-    return sum(_size(tensor) * _item_size(tensor) for tensor in tensors if tensor.name) / BYTES_PER_SECOND
+def copying(tensors: Iterable[Tensor]) -> Cost:
+    """Of one pass over memory, as part of another kernel."""
+    seconds = H100.busy_seconds(Launch("elementwise", _bytes(tensors)))
+    return Cost(seconds, seconds)
 
 
-def _cost_of_graph(graph: Graph) -> Cost:
-    return total(map(cost_of, graph.nodes))
+def _cost_of_graph(graph: Graph, precision: str) -> Cost:
+    return total(cost_of(node, precision) for node in graph.nodes)
+
+
+def _multiplied(tensor: Tensor, precision: str) -> str:
+    return {1: "s8", 2: "bf16"}.get(_item_size(tensor), "tf32" if precision == "tf32" else "f32")
 
 
 def _sizes(tensor: Tensor) -> list[int]:
@@ -70,8 +82,8 @@ def _sizes(tensor: Tensor) -> list[int]:
     return [size if isinstance(size, int) else _ASSUMED_SIZE for size in dims]
 
 
-def _size(tensor: Tensor) -> int:
-    return math.prod(_sizes(tensor))
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(math.prod(_sizes(tensor)) * _item_size(tensor) for tensor in tensors if tensor.name)
 
 
 def _item_size(tensor: Tensor) -> int:

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from ...graph import Graph, Node
-from .costs import WAIT_SECONDS, Cost, memory_seconds, total
+from .costs import WAIT_SECONDS, Cost, copying, total
 from .tasks import task_graph
+
+# A smaller gain is within the cost model's error, and streams take memory and keep XLA from merging products.
+_MIN_GAIN = 1.08
 
 
 @dataclass
@@ -30,20 +33,22 @@ class Lane:
 @dataclass
 class PlannedPhase:
     lanes: dict[int, Lane]
-    seconds: float
+    cost: Cost
 
-    @property
-    def serial_seconds(self) -> float:
-        return total(lane.cost for lane in self.lanes.values()).alone
+
+def serial_and_planned_seconds(plan: Iterable[PlannedPhase]) -> tuple[float, float]:
+    costs = [(total(lane.cost for lane in phase.lanes.values()), phase.cost) for phase in plan]
+    return total(serial for serial, _ in costs).seconds, total(planned for _, planned in costs).seconds
 
 
 class Planner:
     """Takes the chains of tasks that are ready, and forks them over as many streams as pays."""
 
-    def __init__(self, graph: Graph, max_streams: int, pins: Mapping[Node, int]) -> None:
+    def __init__(self, graph: Graph, max_streams: int, pins: Mapping[Node, int], precision: str = "float32") -> None:
         self._graph = graph
         self._max_streams = max_streams
-        self._preamble, self._tasks = task_graph(graph, pins)
+        self._has_pins = bool(pins)
+        self._preamble, self._tasks = task_graph(graph, pins, precision)
         self._outputs = set(graph.outputs)
         self._reads = Counter(tensor for node in graph.nodes for tensor in node.reads())
         self._waiting = dict(self._tasks.in_degree)
@@ -54,14 +59,18 @@ class Planner:
             self._lanes[name] = Lane(task["positions"], task["cost"], task["pin"], task["cost"].alone + rest)
 
     def plan(self) -> list[PlannedPhase]:
-        """The phases. Those that use stream 0 alone are joined."""
-        plan = [PlannedPhase({0: Lane(list(self._preamble))}, 0.0)]
+        """The phases. Those that use stream 0 alone are joined, and all are where the whole would gain too little."""
+        plan = [PlannedPhase({0: Lane(list(self._preamble))}, Cost())]
         for phase in self._phases():
             if set(phase.lanes) == set(plan[-1].lanes) == {0}:
                 plan[-1].lanes[0].extend(phase.lanes[0])
-                plan[-1].seconds += phase.seconds
+                plan[-1].cost += phase.cost
             else:
                 plan.append(phase)
+        serial, planned = serial_and_planned_seconds(plan)
+        if serial < _MIN_GAIN * planned and not self._has_pins:
+            cost = total(lane.cost for lane in self._lanes.values())
+            return [PlannedPhase({0: Lane(list(range(len(self._graph.nodes))), cost)}, cost)]
         return plan if plan[0].lanes[0].positions else plan[1:]
 
     def _phases(self) -> Iterator[PlannedPhase]:
@@ -73,7 +82,7 @@ class Planner:
             done = [name for chain in chains for name in chain]
             lanes = sorted(map(self._joined, chains), key=lambda lane: -lane.urgency)
             widths = range(1, 2 if cheap else min(self._max_streams, len(lanes)) + 1)
-            yield min((self._spread(lanes, width) for width in widths), key=lambda phase: phase.seconds)
+            yield min((self._spread(lanes, width) for width in widths), key=lambda phase: phase.cost.seconds)
             finished = set(done)
             ready = [name for name in (*ready, *self._release(done)) if name not in finished]
 
@@ -104,18 +113,19 @@ class Planner:
             lanes[emptiest if chain.pin is None else chain.pin].extend(chain)
         lanes = {stream: lane for stream, lane in sorted(lanes.items()) if lane.positions}
         if set(lanes) == {0}:
-            return PlannedPhase(lanes, lanes[0].cost.alone)
+            return PlannedPhase(lanes, lanes[0].cost)
         costs = [lane.cost + self._packing(lane) for lane in lanes.values()]
-        overlapped = max(total(costs).busy, *(cost.alone for cost in costs))
-        return PlannedPhase(lanes, overlapped + WAIT_SECONDS * (1 + len(lanes)))
+        whole, waits = total(costs), WAIT_SECONDS * (1 + len(lanes))
+        # What one lane leaves idle is used only while another has work, so more lanes fill more of it.
+        overlapped = max(whole.busy + (whole.alone - whole.busy) / len(lanes), *(cost.alone for cost in costs))
+        return PlannedPhase(lanes, Cost(overlapped + waits, whole.busy, whole.host + waits))
 
     def _packing(self, lane: Lane) -> Cost:
         """A lane with several results copies them into one array."""
         nodes = [self._graph.nodes[position] for position in lane.positions]
         inside = Counter(tensor for node in nodes for tensor in node.reads())
         results = [t for node in nodes for t in node.outputs if t in self._outputs or self._reads[t] > inside[t]]
-        seconds = 2 * memory_seconds(results) if len(results) > 1 else 0.0
-        return Cost(seconds, seconds)
+        return copying(2 * results) if len(results) > 1 else Cost()
 
     def _release(self, done: Iterable[int]) -> Iterator[int]:
         for name in done:

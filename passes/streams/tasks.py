@@ -10,7 +10,7 @@ from ...graph.traits import READS_ONLY_THE_SHAPE
 from .costs import cost_of, is_kernel, is_view, total
 
 
-def task_graph(graph: Graph, pins: Mapping[Node, int]) -> tuple[list[int], nx.DiGraph]:
+def task_graph(graph: Graph, pins: Mapping[Node, int], precision: str) -> tuple[list[int], nx.DiGraph]:
     """The positions of the nodes that only prepare shared constants and shapes, and the tasks of all the others.
 
     A task has its nodes' `positions`, their `cost`, its `pin` if any, and `is_work`: whether it is worth a stream.
@@ -28,7 +28,7 @@ def task_graph(graph: Graph, pins: Mapping[Node, int]) -> tuple[list[int], nx.Di
         joined[leader] = sources.pop() if cheap[leader] and len(sources) == 1 else leader
     tasks = _contract(edges, {position: joined[leaders[position]] for position in edges})
     for leader, task in tasks.nodes.items():
-        cost = total(cost_of(graph.nodes[position]) for position in task["positions"])
+        cost = total(cost_of(graph.nodes[position], precision) for position in task["positions"])
         task.update(cost=cost, pin=pins.get(graph.nodes[leader]), is_work=not cheap[leader])
     return preamble, tasks
 

@@ -17,6 +17,7 @@ from ...graph.traits import flops, is_heavy, is_static
 from ...lowering import Program
 from ...lowering.specialize.static import Specialized, specialize
 from ...passes import Gradient, Pipeline
+from ...passes.streams.by_default import AssignStreamsIfWide
 from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES, Compiler
 from ..platforms import platform_named
@@ -75,7 +76,8 @@ class Tuner:
         alone = [] if self.has_mesh else [*platform.on_one_device, *(() if finish else platform.for_inference)]
         # A user's own late passes, such as Recompute, have the last word.
         backward = platform.after_gradient if finish and isinstance(finish[-1], Gradient) else ()
-        pipeline = Pipeline([*packing, *platform.passes, *alone, *finish, *backward])
+        streams = [AssignStreamsIfWide(self.target.precision)] if platform.plans_streams and not self.has_mesh else []
+        pipeline = Pipeline([*packing, *platform.passes, *alone, *finish, *backward, *streams])
         return Program(pipeline.run(static, self._dump_dir()), variable=static.initializers)
 
     def add(self, ledger: Ledger, capacities: Sizes, saving: float, compile_ahead: Callable[[], Any] | None) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -14,7 +15,7 @@ from suture.lowering.compat import internals
 from suture.lowering.kernels.gpu.side_streams import Streams
 from tests.support import normal, parse
 
-PLANNED = "simplify,assign-streams"
+ONE_STREAM = "simplify,assign-streams{max_streams=1}"
 SHALLOW = {
     "roberta": lambda: (graphs.roberta(1, 1000), TEXT),
     "resnet": lambda: (graphs.resnet((1,)), IMAGES),
@@ -77,7 +78,7 @@ def test_a_step_needs_no_more_kernels_or_memory_than_jax_grad(name):
 
 def test_branches_are_in_flight_together_only_if_the_plan_is_honoured(monkeypatch):
     def compile_towers():
-        return suture.compile_for(graphs.inception(1), "h100", {"batch": 8}, pipeline=PLANNED)
+        return suture.compile_for(graphs.inception(1), "h100", {"batch": 32})
 
     report = compile_towers()
     entry = report.hlo[report.hlo.index("\nENTRY") :]
@@ -87,6 +88,11 @@ def test_branches_are_in_flight_together_only_if_the_plan_is_honoured(monkeypatc
     assert compile_towers().streams == 1
 
 
+def test_a_small_batch_and_a_user_who_says_so_get_one_stream():
+    assert suture.compile_for(graphs.inception(1), "h100", {"batch": 1}).streams == 1
+    assert suture.compile_for(graphs.inception(1), "h100", {"batch": 32}, pipeline=ONE_STREAM).streams == 1
+
+
 def test_branches_with_several_results_overlap_too():
     square = "float[512,512]"
     model = parse(
@@ -94,11 +100,12 @@ def test_branches_with_several_results_overlap_too():
             a = MatMul(x, w) b = MatMul(a, w) c = MatMul(w, x) d = MatMul(c, x)
         }}"""
     )
-    assert suture.compile_for(model, pipeline=PLANNED).streams == 2
+    assert suture.compile_for(model, pipeline="assign-streams{pin=[a:0,b:0,c:1,d:1]}").streams == 2
 
 
-def test_a_training_step_overlaps_its_gradients():
-    assert compiled(graphs.resnet((1,)), IMAGES, train=True, pipeline=PLANNED).streams > 1
+def test_a_training_step_overlaps_its_gradients(monkeypatch):
+    monkeypatch.setattr("suture.passes.streams.planner._MIN_GAIN", 1)
+    assert compiled(graphs.inception(2), {"pixel_values": (32, 256, 28, 28)}, train=True).streams > 1
 
 
 def test_convolutions_are_channels_last_on_one_stream_by_default():
@@ -142,6 +149,18 @@ def test_the_command(tmp_path):
     assert "peak memory       2." in CliRunner().invoke(app, command).output
     assert json.loads(CliRunner().invoke(app, [*command, "--train", "--json"]).output)["argument_bytes"] > 6 << 20
     assert "such as input_ids=8x128" in CliRunner().invoke(app, [*command, "--shape", "8x"]).output
+
+
+def test_the_command_takes_an_example_batch(tmp_path):
+    suture.save(dense(), path := tmp_path / "model.onnx")
+    arrays = {"x": normal(8, 1024), "z": normal(8, 512), "labels": np.zeros(8, np.int64)}
+    np.savez(batch := tmp_path / "batch.npz", **arrays)
+    command = ["compile", str(path), "--inputs", str(batch), "--json"]
+    assert json.loads(CliRunner().invoke(app, command).output)["flops"] == 2 * 8 * 1024 * 512
+    assert json.loads(CliRunner().invoke(app, [*command, "--train"]).output)["flops"] == 2 * 2 * 8 * 1024 * 512
+    for extra, message in (["--shape", "x=8x1024"], "both a --shape"), (["--labels", "y"], "no input or axis 'labels'"):
+        result = CliRunner().invoke(app, [*command, *extra])
+        assert message in f"{result.output} {result.exception}"
 
 
 @pytest.mark.parametrize(
