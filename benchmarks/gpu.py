@@ -152,12 +152,17 @@ def _bare(contender: Contender, batch: Batch, workload: Workload) -> Record:
 
     executor, calls = contender.owner._executor, []
     launch = executor.launch
-    executor.launch = lambda key, *rest, **options: calls.append((key, *rest)) or launch(key, *rest, **options)
+
+    def noted(key: Any, function: Any, *arguments: Any, **options: Any) -> Any:
+        calls.append((key, launch(key, function, *arguments, **options), *arguments))
+        return calls[-1][1]
+
+    executor.launch = noted
     contender.read(contender.step(batch))
-    key, _, *arguments = calls[-1]
+    key, last, *arguments = calls[-1]
     executable = executor.compiler.executables.get(key, None)
     if workload.trains:
-        arguments[:2] = contender.owner._engine.state, contender.owner._engine.gradients or {}
+        arguments[:2] = last[:2]  # the arguments themselves have been donated
 
     def again(_: Any) -> Any:
         results = executable(*arguments)

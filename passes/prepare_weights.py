@@ -1,35 +1,67 @@
-"""Takes the rearranging of weights out of a graph, for the runtime to do once."""
+"""Takes the converting and rearranging of weights out of a graph, for the runtime to do once."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..graph import Builder, Constant, Model, Node, Tensor, prune, rewrite
-from ..graph.weights.templates import PreparedWeight
+from ..graph.traits import READS_ONLY_THE_SHAPE
+from ..graph.weights.prepared import Form, PreparedWeight
 from .pipeline.base import Pass
 
 # Prepared weights are held beside the file's own. Past this much for one graph, the rest is rearranged in each call.
 MAX_PREPARED_BYTES = 1 << 29
+# Each copy of a trained weight is one more array for every launch to hand over, which a small one does not repay.
+_MIN_TRAINED_SIZE = 1 << 16
 
 
 @dataclass
 class PrepareWeights(Pass, named=False):
-    """Replaces each rearrangement of a weight that is not an input, and so is not trained, with a `PreparedWeight`."""
+    """Replaces what nodes of these `kinds` make of weights alone with a `PreparedWeight`.
+
+    Args:
+        trained: Includes the weights that are inputs, and so are trained. Each update then writes their copies too.
+    """
+
+    kinds: Collection[str] = ("suture.ArrangeFilters",)
+    trained: bool = False
 
     name = "prepare-weights"
 
     def apply(self, model: Model) -> None:
-        fixed = set(model.graph.initializers).difference(model.graph.inputs)
-        room = MAX_PREPARED_BYTES
+        graph, room = model.graph, MAX_PREPARED_BYTES
+        trained = {tensor.name for tensor in graph.inputs}
+        forms: dict[Tensor, Form] = {t: t.name for t in graph.initializers if self.trained or t.name not in trained}
+        for node in graph.all_nodes():
+            if node.kind in (*self.kinds, "Transpose") and forms.keys() >= set(node.inputs) and not _widens(node):
+                attrs = tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in node.attrs.items())
+                forms[node.outputs[0]] = node.kind, attrs, tuple(forms[tensor] for tensor in node.inputs)
+        made = {t for t in forms if t.producer and t.producer.kind in self.kinds and t.dims is not None}
+        wanted = {tensor for tensor in made if any(_needs(reader, tensor, made) for reader in tensor.outputs)}
 
         def prepare(b: Builder, node: Node) -> Tensor | None:
             nonlocal room
-            if node.kind != "suture.ArrangeFilters" or node.inputs[0] not in fixed or node.outputs[0].dims is None:
+            if (output := node.outputs[0]) not in wanted:
                 return None
-            if (weight := PreparedWeight(node)).nbytes > room:
+            weight = PreparedWeight(output.dtype, output.dims, forms[output])
+            if trained.isdisjoint(weight.sources):
+                # A converted copy is half of what it spares reading. Only those that repeat a weight count.
+                if node.kind != "Cast" and (room := room - weight.nbytes) < 0:
+                    return None
+            elif weight.size < _MIN_TRAINED_SIZE:
                 return None
-            room -= weight.nbytes
-            model.graph.initializers.append(Constant(b.names.fresh(f"{weight.source}.prepared"), weight))
-            return model.graph.initializers[-1]
+            graph.initializers.append(Constant(b.names.fresh(f"{weight.sources[0]}.prepared"), weight))
+            return graph.initializers[-1]
 
-        if any(node.kind == "suture.ArrangeFilters" for node in model.graph.all_nodes()):
+        if wanted:
             rewrite(model, prepare)
             prune(model)
+
+
+def _widens(node: Node) -> bool:
+    source, result = node.inputs[0].dtype, node.outputs[0].dtype
+    return node.kind == "Cast" and (source is None or result is None or not 2 == result.itemsize < source.itemsize)
+
+
+def _needs(reader: Node, tensor: Tensor, made: Collection[Tensor]) -> bool:
+    reads_type = reader.kind in READS_ONLY_THE_SHAPE or (reader.kind == "CastLike" and reader.inputs[0] is not tensor)
+    return not reads_type and reader.outputs[0] not in made

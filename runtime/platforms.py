@@ -7,6 +7,7 @@ from ..lowering import compat
 from ..passes import ChannelsLast, FuseAttention, Pass, WidenVectorProducts
 from ..passes.cpu.loop_over_batch import LoopOverBatch
 from ..passes.cpu.trim_activations import TrimActivations
+from ..passes.gpu.merge_siblings import MergeSiblings
 from ..passes.prepare_weights import PrepareWeights
 
 
@@ -24,6 +25,8 @@ class Platform:
         for_inference: Further ones there, for a graph that gets no gradient.
         after_gradient: Rewrites for the backward pass.
         plans_streams: Whether branches are then put on streams, on one device and where that pays.
+        last_on_one_device: Rewrites for the finished graph.
+        narrows_weights: Whether a weight that is only read in 16 bits is held so.
     """
 
     runs_ahead: bool
@@ -35,6 +38,8 @@ class Platform:
     for_inference: Sequence[Pass] = ()
     after_gradient: Sequence[Pass] = ()
     plans_streams: bool = False
+    last_on_one_device: Sequence[Pass] = ()
+    narrows_weights: bool = False
 
 
 PLATFORMS = {
@@ -55,6 +60,9 @@ PLATFORMS = {
         packing_flops=5e10,
         passes=[FuseAttention()],
         plans_streams=True,
+        on_one_device=[MergeSiblings()],
+        last_on_one_device=[PrepareWeights(("Cast", "Concat"), trained=True)],
+        narrows_weights=True,
     ),
 }
 

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ..errors import ModelError
-from ..ir import Constant, Model, Node
+from ..ir import Constant, Model
 from .handles import ArrayWeight, FileWeight, ForwardedWeight, ProtoWeight, SparseWeight, Weight
 
 Product = TypeVar("Product")
@@ -48,16 +48,6 @@ class Absent(Weight):
 
     def load(self) -> np.ndarray:
         raise ModelError(f"this {self.dtype}{list(self.shape)} weight has no values here: variants share its graph")
-
-
-class PreparedWeight(Absent):
-    """Stands for what the op `kind` makes of the weight named `source`."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.outputs[0].dtype, node.outputs[0].dims)
-        self.source: str = node.inputs[0].name
-        self.kind = node.kind
-        self.attrs: dict[str, Any] = dict(node.attrs)
 
 
 class _StandIn(ForwardedWeight):

@@ -17,7 +17,8 @@ from ...graph.edit import substitute
 from ...graph.errors import InputError
 from ...graph.gc_pause import collector_paused
 from ...graph.schemas import draws
-from ...graph.weights.templates import PreparedWeight, is_large
+from ...graph.weights.prepared import PreparedWeight
+from ...graph.weights.templates import is_large
 from ..kernels.gpu.side_streams import Streams
 from .analysis import TraceTimeValues, check_supported, host_nodes
 from .context import Array, Check, NeedsValue, current, is_known

@@ -62,6 +62,10 @@ class Rehearsal(Executor):
     def launch(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
         return self.absent(self._compile(key, function, self.absent(arguments), donate).out_info)
 
+    def chore(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
+        with jax.enable_x64(True):
+            return self.absent(jax.eval_shape(function, *arguments))
+
     def review(self, verdicts: Verdicts) -> None:
         """There is nothing to read."""
 

@@ -17,9 +17,12 @@ from ...lowering import Program
 from ...lowering.specialize.padding import Bound, Padding, Unhandled, pad
 from ...lowering.specialize.padding.arrays import cropping, grown
 from ...passes import Pipeline
+from ...passes.gpu.narrow_weights import NarrowWeights
+from ...passes.mixed_precision import HALF_TYPES
 from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES
 from ..devices import put
+from ..platforms import platform_named
 from .call import Arrays, Call, Warm
 from .executor import Executor
 from .history import History, Shapes, power_of_two
@@ -80,8 +83,11 @@ class Dispatcher:
         variable: Collection[str] = (),
         history: History | None = None,
     ) -> None:
-        self.forward = forward = Program(model, variable)
         self._declared = model.graph.inputs
+        target = executor.compiler.target
+        if platform_named(target.platform).narrows_weights and target.precision in HALF_TYPES:
+            NarrowWeights(variable).apply(model := model.copy())
+        self.forward = forward = Program(model, variable)
         self._history = history or History()
         has_mesh = executor.placement.mesh is not None
         self._tuner = Tuner(forward.model, executor.compiler, has_mesh, self._history, finish or Pipeline(), variable)

@@ -44,7 +44,7 @@ class Executor:
         self.compiler = compiler
         self.placement = placement or Placement(compiler.device)
         self.runs_ahead = platform_named(compiler.device.platform).runs_ahead
-        self.chores = Compiler(compiler.device, compiler.target, borrows=False)
+        self._chores = Compiler(compiler.device, compiler.target, borrows=False)
         self._in_flight = InFlightOfThread()
         self._numbers = itertools.count(1)
 
@@ -55,6 +55,10 @@ class Executor:
     def launch(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
         """`function(*arguments)` as one executable. `key` must tell the function and its argument types apart."""
         return self.compiler.call(key, function, *arguments, donate=donate)
+
+    def chore(self, key: Hashable, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Any:
+        """Like `launch`, for small jobs on arrays of our own. It is not counted or dumped, and is never waited for."""
+        return self._chores.call(key, function, *arguments, donate=donate)
 
     def stage(self, call: Call) -> tuple[Arrays, bool]:
         """Checks a call on the host. Returns what to launch it with, and whether no check is left for the device."""
@@ -119,7 +123,7 @@ class Executor:
 
     def _run_ahead(self, outputs: dict[str, Any], verdicts: Verdicts | None) -> None:
         if verdicts is not None:
-            outputs.update(self.chores.call(signature(outputs, verdicts), _spoiled, outputs, verdicts))
+            outputs.update(self.chore(signature(outputs, verdicts), _spoiled, outputs, verdicts))
         # An output that the caller has dropped is not waited for. XLA bounds its own queue too.
         first = next((weakref.ref(x) for x in outputs.values() if isinstance(x, jax.Array)), lambda: None)
         self._in_flight.follow_with(functools.partial(self._review_late, next(self._numbers), first, verdicts))

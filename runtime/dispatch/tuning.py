@@ -77,7 +77,8 @@ class Tuner:
         # A user's own late passes, such as Recompute, have the last word.
         backward = platform.after_gradient if finish and isinstance(finish[-1], Gradient) else ()
         streams = [AssignStreamsIfWide(self.target.precision)] if platform.plans_streams and not self.has_mesh else []
-        pipeline = Pipeline([*packing, *platform.passes, *alone, *finish, *backward, *streams])
+        last = () if self.has_mesh else platform.last_on_one_device
+        pipeline = Pipeline([*packing, *platform.passes, *alone, *finish, *backward, *last, *streams])
         return Program(pipeline.run(static, self._dump_dir()), variable=static.initializers)
 
     def add(self, ledger: Ledger, capacities: Sizes, saving: float, compile_ahead: Callable[[], Any] | None) -> bool:

@@ -24,6 +24,7 @@ from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.executor import Executor
 from ..weights.prepared import Arguments
 from ..weights.store import READING_THREADS
+from .copies import Copies
 from .criteria import Arrays
 from .network import master_values
 from .objective import Objective
@@ -70,12 +71,14 @@ class Engine:
         self._cut: set[Program] = set()
         self._checked: set[Hashable] = set()
         self._lent: set[str] = set()
+        self._copies = Copies(recipe.variable)
         self.shardings = self._state_shardings()
         self.gradients: dict[str, Array] | None = None
         self.state: State
         if isinstance(executor, Rehearsal):
             self.state = executor.absent(recipe.abstract_state, self.shardings)
-            self.gradients = executor.absent(recipe.abstract_state.parameters) if recipe.keeps_gradients else None
+            kept = recipe.abstract_state.parameters, self.shardings.parameters
+            self.gradients = executor.absent(*kept) if recipe.keeps_gradients else None
         else:
             self.state = self._start()
 
@@ -114,7 +117,7 @@ class Engine:
         def placed(*values: Any) -> Any:
             return self.placement.constrain(function(*values[:-1]), shardings), values[-1] + 1
 
-        return self._executor.chores.call(key, placed, *arguments, _BALLAST, donate=range(donate))[0]
+        return self._executor.chore(key, placed, *arguments, _BALLAST, donate=range(donate))[0]
 
     def lend(self, field: str) -> Any:
         """A field of the state, or "gradients", which the next step will then leave alone."""
@@ -168,15 +171,17 @@ class Engine:
             self.gradients = self._chore(
                 "spare", functools.partial(jax.tree.map, jnp.zeros_like), kept, self.state.parameters
             )
-        frozen = self._frozen_weights(objective.dispatcher, program)
+        frozen, copied = self._frozen_weights(objective.dispatcher, program), self._copies.read_by(program)
+        spare = self.gradients if kept else {}, self._copies.current(copied[1], self.state.parameters, self._chore)
         with frozen.stored.in_use() as stored:
-            self.state, self.gradients, loss, report, verdicts = self._launch(
+            self.state, (self.gradients, copies), loss, report, verdicts = self._launch(
                 (program, signature(feed)),
-                functools.partial(self.recipe.step, objective, program),
-                (self.shardings, kept, whole, whole, whole),
-                *(self.state, self.gradients if kept else {}, frozen.read_by(program, stored), feed, key),
+                functools.partial(self.recipe.step, objective, program, copied),
+                (self.shardings, (kept, whole), whole, whole, whole),
+                *(self.state, spare, frozen.read_by(program, stored), feed, key),
                 donate=2,
             )
+        self._copies.keep(copied[1], self.state.parameters, copies)
         return Launched(loss, report, verdicts)
 
     def measure(self, parts: list[Part], seed: Seed, statistics: Arrays, *, training: bool) -> tuple[Measured, int]:
@@ -258,7 +263,9 @@ class Engine:
         return self.predict(inputs, (0, 0))
 
     def _run(self, dispatcher: Dispatcher, call: Call, key: np.ndarray, statistics: Arrays) -> dict[str, Any]:
+        names, forms = self._copies.read_by(call.program)
         changing = {**self.state.statistics, **statistics, **self.state.parameters}
+        changing.update(zip(names, self._copies.current(forms, self.state.parameters, self._chore)))
         return self._executor.run(call, self._frozen_weights(dispatcher, call.program), key, changing)
 
     def _frozen_weights(self, dispatcher: Dispatcher, program: Program) -> Arguments:

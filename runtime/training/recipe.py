@@ -12,12 +12,14 @@ import optax
 
 from ...graph import Constant
 from ...graph.errors import OptionError, abridged
+from ...graph.weights.prepared import Form
 from ...lowering import Program
 from ...lowering.tracing.context import Array, Trace, tracing
 from ...lowering.tracing.program import Verdicts, mark_known
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.executor import Executor
 from ..dispatch.history import History
+from .copies import copies_of
 from .criteria import Arrays, Criterion, GraphCriterion, Probe, Term
 from .network import Network, master_dtype
 from .objective import Objective
@@ -115,18 +117,20 @@ class Recipe:
         self,
         objective: Objective,
         program: Program,
+        copied: tuple[Sequence[str], tuple[Form, ...]],
         state: State,
-        spare: Arrays,
+        spare: tuple[Arrays, list[Array]],
         frozen: Arrays,
         feed: Arrays,
         key: Array,
-    ) -> tuple[State, dict[str, Array], Array, Array, Verdicts]:
-        """Forward, loss, backward and update. Returns the state, the gradients, the loss, a report and the checks.
+    ) -> tuple[State, tuple[dict[str, Array], list[Array]], Array, Array, Verdicts]:
+        """Forward, loss, backward and update. Returns the state, the next `spare`, the loss, a report and the checks.
 
-        `spare` is the last step's gradients, which are donated and never read. XLA writes the new ones there, where
-        it would otherwise take fresh memory from the system, and pay for its pages, on every step.
+        `spare` is donated. It has the last step's gradients, which are never read: XLA writes the new ones there, where
+        it would otherwise take fresh memory, and pay for its pages, on every step. And it has the copies of the
+        parameters, whose names and forms are `copied`.
         """
-        weights = {**frozen, **state.statistics, **state.parameters}
+        weights = {**frozen, **state.statistics, **state.parameters, **dict(zip(copied[0], spare[1]))}
         if objective.scale is not None:
             feed = {**feed, objective.scale: state.loss_scale}
         with tracing(Trace(self.target, key, [])) as trace:
@@ -135,7 +139,8 @@ class Recipe:
             verdicts = Verdicts.of(trace.checks or ())
         result = replace(result, loss=jnp.where(verdicts.all_hold(), result.loss, jnp.nan))
         state, gradients, report = self.update(state, result)
-        return state, gradients if self.keeps_gradients else {}, result.loss, report, verdicts
+        spare = gradients if self.keeps_gradients else {}, copies_of(copied[1], state.parameters)
+        return state, spare, result.loss, report, verdicts
 
     def apply(self, state: State, gradients: dict[str, Array], rest: Measured) -> tuple[State, dict[str, Array], Array]:
         """The update alone. The gradients come apart from the `rest`, so that only they are donated."""

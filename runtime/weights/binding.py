@@ -11,6 +11,7 @@ from ...graph.io.loading import ModelSource, load
 from ...graph.normalize.rewrites.registry import REWRITES
 from ...graph.weights.aliases import is_alias
 from ...graph.weights.handles import ArrayWeight, FileWeight, SparseWeight, Weight
+from ...graph.weights.prepared import NarrowedWeight
 from ...graph.weights.templates import Derivation, Template, slots, weights_of
 from ...graph.weights.variants import Variant, as_variant
 from ...lowering.registry import RULES, TRACED_RULES
@@ -41,6 +42,7 @@ class _State:
     Attributes:
         source: The model before the passes, whose slots `weights` fill.
         passed: The model after them.
+        narrowed: For each weight that is held in 16 bits, its handle there, so that a swap leaves it alone.
         kept: Keeps the result of the passes alive for further variants.
     """
 
@@ -50,6 +52,7 @@ class _State:
     kept: Derivation[Template] | None
     tuned: Derivation[_Tuned]
     arguments: Arguments
+    narrowed: dict[Weight, Weight]
 
 
 class Binding:
@@ -131,12 +134,19 @@ class Binding:
         if self._dump_dir is not None:  # the dumps of tuned programs read weights later
             results = [_detached(weight) for weight in results]
         tuned, results = passed.derive(self._lowering_context, results, self._tune, seal=self._dump_dir is None)
-        given = dict(zip((tensor.name for tensor in tuned.product.dispatcher.forward.weights), results))
+        given, sources = {}, {}
+        for tensor, weight in zip(tuned.product.dispatcher.forward.weights, results):
+            if tensor.dtype != weight.dtype:
+                sources[tensor.name] = weight
+                weight = (earlier and earlier.narrowed.get(weight)) or NarrowedWeight(weight, tensor.dtype)
+            given[tensor.name] = weight
         arguments = self._executor.hold(given, earlier.arguments if earlier else None)
-        placed = dict(zip(given.values(), arguments.stored.handles.values()))
+        placed = dict(zip(given.values(), (handles := arguments.stored.handles).values()))
         self._executor.compiler.executables = tuned.product.executables
         held = [placed.get(weight) or _detached(weight) for weight in weights]
-        return _State(source, held, passed, kept, tuned, arguments)
+        kept_as = dict(zip(weights, held))
+        narrowed = {kept_as.get(weight, weight): handles[name] for name, weight in sources.items()}
+        return _State(source, held, passed, kept, tuned, arguments, narrowed)
 
     def _run_passes(self, model: Model, dump_dir: Any = None) -> Variant:
         return as_variant(self._pipeline.run(model, dump_dir))
@@ -145,7 +155,9 @@ class Binding:
         dispatcher = Dispatcher(model, self._executor)
         for tensor in set(slots(dispatcher.forward.model)) - set(dispatcher.forward.weights):
             tensor.weight.load()  # what is not an argument is read while tracing
-        return _Tuned(dispatcher, Cache(MAX_EXECUTABLES)), [tensor.weight for tensor in dispatcher.forward.weights]
+        handles = [tensor.weight for tensor in dispatcher.forward.weights]
+        sources = [weight.source if isinstance(weight, NarrowedWeight) else weight for weight in handles]
+        return _Tuned(dispatcher, Cache(MAX_EXECUTABLES)), sources
 
 
 def _options(step: Pass) -> tuple[type, str] | None:

@@ -1,4 +1,4 @@
-"""Weights in the form that a tuned program reads them in. Each is made once, and lives as long as its source."""
+"""Weights in the form that a tuned program reads them in. Each is made once, and lives as long as its sources."""
 
 import threading
 import weakref
@@ -6,17 +6,18 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...graph.weights.memory import aligned_copy
-from ...graph.weights.templates import PreparedWeight
+from ...graph.weights.prepared import Form, PreparedWeight
 from ...lowering import Program
 from ...lowering.registry import RULES
 from ..devices import put
 
-_lock = threading.Lock()
-# By the source's identity, since equal weights are one array.
-_forms: dict[int, dict[Hashable, jax.Array]] = {}
+_lock = threading.RLock()
+# By the sources' identity, since equal weights are one array.
+_forms: dict[Hashable, jax.Array] = {}
 
 
 class Arguments:
@@ -31,29 +32,43 @@ class Arguments:
         self._read: weakref.WeakKeyDictionary[Program, tuple[Any, Mapping[str, Any]]] = weakref.WeakKeyDictionary()
 
     def read_by(self, program: Program, arrays: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The stored `arrays`, and those that `program` reads in another form."""
+        """The stored `arrays`, and what `program` reads of them in another form."""
         if not program.prepared:
             return arrays
         source, found = self._read.get(program, (None, arrays))
         if source is not arrays:  # they are replaced when a file changes under them
+            own = (tensor for tensor in program.prepared if arrays.keys() >= set(tensor.weight.sources))
             with _lock:
-                found = {**arrays, **{t.name: _prepared(arrays, t.weight) for t in program.prepared}}
+                found = {**arrays, **{tensor.name: _shared(tensor.weight, arrays) for tensor in own}}
             self._read[program] = arrays, found
         return found
 
 
-def _prepared(arrays: Mapping[str, Any], form: PreparedWeight) -> Any:
-    if isinstance(source := arrays[form.source], jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=source.sharding)
-    if (forms := _forms.get(id(source))) is None:
-        forms = _forms[id(source)] = {}
-        weakref.finalize(source, _forms.pop, id(source))
-    if (key := (form.kind, *form.attrs.items())) not in forms:
-        values = RULES[form.kind].function(np, np.asarray(source), **form.attrs)
-        forms[key] = put(aligned_copy(values), source.sharding)
-    return forms[key]
+def prepare(xp: Any, form: Form, arrays: Mapping[str, Any]) -> Any:
+    if isinstance(form, str):
+        return xp.asarray(arrays[form])
+    kind, attrs, operands = form
+    return RULES[kind].function(xp, *(prepare(xp, operand, arrays) for operand in operands), **dict(attrs))
+
+
+def _shared(weight: PreparedWeight, arrays: Mapping[str, Any]) -> Any:
+    sources = [arrays[name] for name in weight.sources]
+    if isinstance(sources[0], jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sources[0].sharding)
+    if (key := (*map(id, sources), _unnamed(weight.form))) not in _forms:
+        if sources[0].device.platform == "cpu":  # NumPy reads them in place, and needs no compile
+            _forms[key] = put(aligned_copy(prepare(np, weight.form, arrays)), sources[0].sharding)
+        else:
+            with jax.enable_x64(True):
+                _forms[key] = prepare(jnp, weight.form, arrays)
+        for source in sources:
+            weakref.finalize(source, _forms.pop, key, None)
+    return _forms[key]
+
+
+def _unnamed(form: Form) -> Hashable:
+    return None if isinstance(form, str) else (*form[:2], *map(_unnamed, form[2]))
 
 
 def prepared_bytes() -> int:
-    with _lock:
-        return sum(array.nbytes for forms in list(_forms.values()) for array in forms.values())
+    return sum(array.nbytes for array in list(_forms.values()))
