@@ -79,7 +79,9 @@ class Variable(Tensor, gs.Variable):
 
 
 class Constant(Tensor, gs.Constant):
-    """An initializer, or the value of a tensor attribute."""
+    """An initializer, or the value of a tensor attribute. `role` is never saved; see `parameters.analysis.settle`."""
+
+    role: str | None = None
 
     def __init__(self, name: str, values: Weight | np.ndarray, proto: onnx.TensorProto | None = None) -> None:
         gs.Constant.__init__(self, name, _as_weight(values))
@@ -121,7 +123,7 @@ class Constant(Tensor, gs.Constant):
 
     def copy(self) -> Constant:
         twin = Constant(self.name, self.weight, self.proto)
-        twin.metadata = dict(self.metadata)
+        twin.metadata, twin.role = dict(self.metadata), self.role
         return twin
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from ..graph import Builder, Model, Tensor, Variable, dtypes, prune
 from ..graph.errors import GradientError, abridged, suggestion
+from ..graph.parameters.analysis import analyze, is_settled, settle
+from ..graph.parameters.roles import PARAMETER
 from ..graph.parameters.selection import as_patterns, named_by, select
 from ..graph.weights.aliases import unshare
 from .gradients.activity import active_path, dependencies, open_bodies, prepare
@@ -63,6 +65,15 @@ class Gradient(Pass):
             of = abridged(repr(target.name) for target in seeds)
             warnings.warn(f"{of} does not vary with {abridged(unreached)}, whose gradient is zero", stacklevel=2)
 
+    def anticipate(self, model: Model) -> None:
+        """Settles what the parameters are, while the graph still shows it."""
+        if is_settled(model) or {tensor.name for tensor in model.required_inputs}.issuperset(as_patterns(self.wrt)):
+            return
+        if any(ORIGIN in node.metadata for node in model.graph.nodes):  # an earlier Gradient has restored them
+            return
+        findings = analyze(model, self.mentioned_names())
+        settle(model, {name for name, finding in findings.items() if finding.role == PARAMETER})
+
     def unreached(self, model: Model) -> list[str]:
         """The names in `wrt` whose gradient is zero whatever the inputs. `model` is untouched."""
         model = model.copy()
@@ -77,6 +88,7 @@ class Gradient(Pass):
     def _prepare(self, model: Model) -> tuple[list[Tensor], set[Tensor]]:
         """Leaves only ops with rules on the gradient's path. Returns the tensors of `wrt` and of `stop`."""
         unshare(model)
+        self.anticipate(model)
         expand_gradient_nodes(model)
         prepare(model)
         sources = select(model, self.wrt, inputs=True)

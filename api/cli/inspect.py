@@ -26,12 +26,13 @@ def inspect(model: ModelPath, as_json: Json = False) -> None:
 
 
 def _report(path: str) -> Report:
-    from ..graph import Node, Tensor, normalize, prune
+    from ..graph import Constant, Node, Tensor, normalize, prune
     from ..graph.errors import UnsupportedError
     from ..graph.io.loading import load
     from ..graph.listing import type_text
+    from ..graph.parameters.analysis import analyze
     from ..graph.parameters.module_paths import weight_path
-    from ..graph.parameters.selection import parameters
+    from ..graph.parameters.roles import PARAMETER
     from ..lowering.tracing.analysis import host_nodes, unsupported_nodes
 
     def described(tensor: Tensor) -> Report:
@@ -45,19 +46,26 @@ def _report(path: str) -> Report:
         return dict(sorted(names.items()))
 
     model = load(path)
-    # Support is judged on the graph that would be compiled; everything else describes the file.
+    # Support is judged on the graph that would be compiled; the weights are those that training would see.
     compiled, problem = model.copy(), None
     try:
         normalize(compiled)
     except UnsupportedError as error:
         compiled, problem = model.copy(), str(error)
     prune(compiled)
-    learned = {tensor.name for tensor in parameters(compiled)}
-    weights = [
-        {**described(t), "size": t.weight.size, "bytes": t.weight.nbytes}
-        | {"parameter": t.name in learned, "path": weight_path(t)}
-        for t in model.initializers.values()
-    ]
+    findings = analyze(restored := model.copy())
+    stored = model.initializers
+
+    def weight(tensor: Constant) -> Report:
+        finding = findings.get(tensor.name)
+        is_learned = finding is not None and finding.role == PARAMETER and bool(tensor.outputs)
+        return (
+            {**described(tensor), "size": tensor.weight.size, "bytes": tensor.weight.nbytes}
+            | {"parameter": is_learned, "path": weight_path(tensor)}
+            | {"role": finding.role if finding else "constant", "evidence": finding.evidence if finding else "no float"}
+        )
+
+    weights = [weight(tensor) for tensor in restored.initializers.values()]
     return {
         "producer": f"{model.header.producer_name} {model.header.producer_version}".strip(),
         "ir_version": model.header.ir_version,
@@ -66,7 +74,9 @@ def _report(path: str) -> Report:
         "outputs": [described(tensor) for tensor in model.graph.outputs],
         "ops": dict(Counter(node.kind for node in model.graph.all_nodes()).most_common()),
         "weights": weights,
-        "weight_bytes": sum(weight["bytes"] for weight in weights),
+        "weight_bytes": sum(tensor.weight.nbytes for tensor in stored.values()),
+        "stored_tensors": len(stored),
+        "guesses": {name: f"{each.role}: {each.evidence}" for name, each in findings.items() if each.is_guess},
         "parameter_count": sum(weight["size"] for weight in weights if weight["parameter"]),
         "unsupported": by_kind([node for nodes in unsupported_nodes(compiled).values() for node in nodes]),
         "problem": problem,
@@ -88,7 +98,7 @@ def _lines(report: Report) -> Iterator[str]:
         yield from _table(side, [(quoted(value["name"]), value["type"]) for value in report[side]])
     counts = [(quoted(kind), f"{count:,}") for kind, count in report["ops"].items()]
     yield from _table(f"ops ({sum(report['ops'].values()):,} nodes)", counts)
-    yield f"weights: {len(report['weights']):,} tensors, {report['weight_bytes']:,} bytes"
+    yield f"weights: {report['stored_tensors']:,} tensors, {report['weight_bytes']:,} bytes"
     yield from _table(
         f"parameters ({len(learned):,} tensors, {report['parameter_count']:,} values)",
         [
@@ -96,9 +106,16 @@ def _lines(report: Report) -> Iterator[str]:
             for weight in learned
         ],
     )
-    refused = [(json.dumps(report["problem"])[1:-1], "")] if report["problem"] else []
+    if guesses := report["guesses"]:
+        yield from _table("left open by the export", [(quoted(name), _plain(text)) for name, text in guesses.items()])
+    refused = [(_plain(report["problem"]), "")] if report["problem"] else []
     yield from _table("unsupported", [*named(report["unsupported"]), *refused])
     yield from _table("on the host", named(report["host"]))
+
+
+def _plain(text: str) -> str:
+    """`text` with its control characters escaped, since it has names from the file."""
+    return json.dumps(text)[1:-1]
 
 
 def _table(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -1,11 +1,8 @@
 """Tells the constants of an architecture from its parameters, by how the graph uses them."""
 
-import re
-
-import numpy as np
-
 from ..ir import Constant, Node, Tensor
-from .module_paths import uses
+from . import tables
+from .module_paths import Use, origin, uses
 
 _EVERY = range(16)
 
@@ -27,6 +24,9 @@ _SETTINGS = {
     "STFT": (2,),
     "SoftmaxCrossEntropyLoss": (2,),
     "Upsample": (1,),
+    "com.microsoft.DynamicQuantizeLSTM": (8, 10),
+    "com.microsoft.DynamicQuantizeMatMul": (2,),
+    "com.microsoft.MatMulIntegerToFloat": (2, 3),
     "com.microsoft.GatherBlockQuantized": (2, 3),
     "com.microsoft.GroupQueryAttention": (7, 8),
     "com.microsoft.MatMulNBits": (2, 3),
@@ -38,34 +38,45 @@ _SETTINGS = {
     ),
     _EVERY,
 )
-_ARITHMETIC = {"Add", "Div", "Max", "Min", "Mul", "Sub", "Where"}
-_LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
-_BUFFER_NAME = re.compile(r"(^|[._/])(mask|masked_bias|inv_freq|(cos|sin)_cached?|pe|mean|std|running_var|anchors)$")
-_LEARNED_NAME = re.compile(r"(weight|bias|gamma|beta)$")
-_MASKED_OUT = -1e4
-_SAMPLE = 4096
+ARITHMETIC = {"Add", "Div", "Max", "Min", "Mul", "Sub", "Where"}
+LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+RECURRENT = {"GRU", "LSTM", "RNN"}
+NORMS = {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
+
+_STORING = ("Constant", "DequantizeLinear")
+_STEPS = 5
+_BETWEEN = ARITHMETIC | {"Abs", "Clip", "Gather", "ReduceSum", "Split", "Sqrt"}
 
 
-def is_architectural(tensor: Constant) -> bool:
-    """Whether a float initializer is a scalar, mask, scale, statistic or table of frequencies."""
-    if not tensor.shape:
-        return True
-    computing = [(node, k) for node, k in uses(tensor) if not _is_setting(node, k)]
-    if not computing:
-        return bool(tensor.outputs)
-    if all(_makes_angles(tensor, node) for node, _ in computing):
-        return True
-    if any(node.kind not in _ARITHMETIC for node, _ in computing):
-        return False
-    if len(tensor.shape) == 1 and _LEARNED_NAME.search(tensor.name):
-        return False
-    if tensor.weight.size == 1:
-        return not any(_adds_bias(node) for node, _ in computing)
-    return (
-        bool(_BUFFER_NAME.search(tensor.name))
-        or all(_standardizes_input(tensor, node) for node, _ in computing)
-        or _is_mask(tensor, multiplies=all(node.kind != "Add" for node, _ in computing))
-    )
+def computing_uses(tensor: Tensor) -> list[Use]:
+    """The uses in which it is more than a setting of the op."""
+    return [(node, k) for node, k in uses(tensor) if not _is_setting(node, k)]
+
+
+def fixed_table(value: Constant, computing: list[Use]) -> str | None:
+    """What it is, if it is a table that comes from a formula."""
+    kinds = {node.kind for node, _ in computing}
+    if all(_makes_angles(value, node) for node, _ in computing):
+        return "frequencies of sines and cosines"
+    if kinds <= ARITHMETIC | {"Gather"} and tables.is_sinusoid(value):
+        return "a table of sinusoids"
+    if kinds <= ARITHMETIC and value.weight.size > 1:
+        if all(_standardizes_input(value, node) for node, _ in computing):
+            return "an input's mean or deviation"
+        if tables.is_mask(value, multiplies="Add" not in kinds):
+            return "a mask"
+    if kinds <= LAYERS and all(_leads_to_logarithm(node) for node, _ in computing):
+        return "a filter bank" if tables.is_filter_bank(value) else _fourier_basis(value, computing)
+    return _fourier_basis(value, computing)
+
+
+def _fourier_basis(value: Constant, computing: list[Use]) -> str | None:
+    is_bare = all(node.kind in ("Conv", "ConvTranspose") and len(node.inputs) == 2 for node, _ in computing)
+    return "a Fourier basis" if is_bare and tables.is_fourier_basis(value) else None
+
+
+def is_zero_state(value: Constant, computing: list[Use]) -> bool:
+    return all(node.kind in RECURRENT and k in (5, 6) for node, k in computing) and tables.is_zero(value)
 
 
 def _is_setting(node: Node, position: int) -> bool:
@@ -80,20 +91,31 @@ def _producer_kinds(node: Node) -> set[str]:
     return {tensor.producer.kind for tensor in node.inputs if tensor.producer}
 
 
-def _adds_bias(node: Node) -> bool:
-    """Whether `node` adds to the result of a layer with weights, whose width may well be one."""
-    layers = [tensor.producer for tensor in node.inputs if tensor.producer and tensor.producer.kind in _LAYERS]
-    return node.kind == "Add" and any(_is_stored(operand) for layer in layers for operand in layer.inputs)
+def layer_weight(node: Node) -> Tensor | None:
+    """The stored operand of the layer that `node` is, or adds a bias to."""
+    if node.kind == "Add":
+        layers = (tensor.producer for tensor in node.inputs if tensor.producer and tensor.producer.kind in LAYERS)
+        return next(filter(None, map(layer_weight, layers)), None)
+    return next(filter(_is_stored, node.inputs[1::-1]), None) if node.kind in LAYERS else None
 
 
 def _is_stored(tensor: Tensor) -> bool:
-    while tensor.producer and tensor.producer.kind in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
-        tensor = tensor.producer.inputs[0]
-    return isinstance(tensor, Constant)
+    tensor = origin(tensor)
+    return isinstance(tensor, Constant) or bool(tensor.producer and tensor.producer.kind in _STORING)
+
+
+def _leads_to_logarithm(node: Node) -> bool:
+    frontier = [node]
+    for _ in range(_STEPS):
+        readers = dict.fromkeys(reader for each in frontier for reader, _ in uses(each.outputs[0]))
+        if any(reader.kind == "Log" for reader in readers):
+            return True
+        frontier = [reader for reader in readers if reader.kind in _BETWEEN]
+    return False
 
 
 def _is_vector(tensor: Constant) -> bool:
-    return max(tensor.shape) == tensor.weight.size
+    return max(tensor.shape, default=1) == tensor.weight.size
 
 
 def _makes_angles(tensor: Constant, node: Node) -> bool:
@@ -113,14 +135,3 @@ def _standardizes_input(tensor: Constant, node: Node) -> bool:
     while source.producer and source.producer.kind in ("Cast", "Div", "Mul", "Sub", "Transpose"):
         source = source.producer.inputs[0]
     return not source.producer and not isinstance(source, Constant)
-
-
-def _is_mask(tensor: Constant, multiplies: bool) -> bool:
-    def is_on(values: np.ndarray) -> np.ndarray:
-        return (values <= _MASKED_OUT) | (multiplies & (values == 1))
-
-    values = tensor.values.reshape(-1)
-    # The first few values rule out nearly every real weight, whose other pages are then never touched.
-    if not all(((part == 0) | is_on(part)).all() for part in (values[:_SAMPLE], values)):
-        return False
-    return bool(is_on(values).any() and (values == 0).any())

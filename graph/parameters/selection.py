@@ -9,9 +9,8 @@ import numpy as np
 from .. import dtypes
 from ..errors import OptionError, suggestion
 from ..ir import Constant, Model, Tensor
-from ..weights.handles import BUFFER, ROLE
-from .fixed_constants import is_architectural
 from .module_paths import uses, weight_path
+from .roles import PARAMETER, find_roles
 
 Item = TypeVar("Item")
 Patterns = str | Iterable[str]
@@ -30,9 +29,9 @@ def shape_constants(model: Model) -> set[Constant]:
 
 
 def parameters(model: Model) -> list[Constant]:
-    """The initializers that training changes by default: the float ones, less the constants of the architecture."""
-    floats = (t for t in model.initializers.values() if dtypes.is_float(t.dtype) and t.metadata.get(ROLE) != BUFFER)
-    return [tensor for tensor in floats if not is_architectural(tensor)]
+    """The initializers that training changes by default. To have each of the author's exactly once, `analyze` first."""
+    roles = find_roles(model)
+    return [tensor for tensor in model.initializers.values() if tensor in roles and roles[tensor].role == PARAMETER]
 
 
 def aliases(tensor: Tensor) -> list[str]:
@@ -65,17 +64,22 @@ def as_patterns(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
-def select(model: Model, patterns: Patterns, *, inputs: bool = False) -> list[Tensor]:
+def select(
+    model: Model, patterns: Patterns, *, inputs: bool = False, among: Sequence[Constant] | None = None
+) -> list[Tensor]:
     """The tensors that `patterns` name, in the order of the patterns and then of the file.
 
     An exact name wins, and may name any initializer. Other patterns match parameters, by any of their `aliases`. With
-    `inputs`, both also match float inputs, except that "*" always means the parameters.
+    `inputs`, both also match float inputs, except that "*" always means the parameters. `among` lists the parameters,
+    if they are known already.
     """
     named: dict[str, Tensor] = {**model.initializers}
     if inputs:
         named |= {tensor.name: tensor for tensor in model.required_inputs}
     patterns = as_patterns(patterns)
-    learned: list[Tensor] = [] if all(pattern in named for pattern in patterns) else [*parameters(model)]
+    learned: list[Tensor] = []
+    if not all(pattern in named for pattern in patterns):
+        learned += parameters(model) if among is None else among
     fed = [tensor for tensor in model.required_inputs if inputs and dtypes.is_float(tensor.dtype)]
     candidates = {tensor: aliases(tensor) for tensor in learned + fed}
     selected: list[Tensor] = []

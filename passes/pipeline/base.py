@@ -37,6 +37,9 @@ class Pass:
     def __str__(self) -> str:
         return syntax.format_pass(self.name, self._changed_options())
 
+    def anticipate(self, model: Model) -> None:
+        """Called before an earlier pass removes or merges tensors, to secure what this one needs of them."""
+
     def mentioned_names(self) -> set[str]:
         """The strings among its options, any of which may name a tensor."""
         options = self._changed_options().values()

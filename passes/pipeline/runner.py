@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...graph import Model
@@ -109,7 +109,9 @@ def _as_passes(item: Any) -> tuple[Pass, ...]:
     return (FunctionPass(item),)
 
 
-def _apply(step: Pass, model: Model, later: Iterable[Pass]) -> None:
+def _apply(step: Pass, model: Model, later: Sequence[Pass]) -> None:
+    for each in later if step.drops_names else ():
+        each.anticipate(model)
     names = {name for each in later for name in each.mentioned_names()} if step.drops_names else ()
     kept = [tensor for tensor in model.graph.defined() if tensor.name in names] if names else []
     model.graph.outputs += kept

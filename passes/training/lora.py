@@ -10,7 +10,9 @@ import numpy as np
 from ...graph import Builder, Constant, Model, Node, Tensor, dtypes, infer_types, prune, rewrite
 from ...graph.errors import OptionError, suggestion
 from ...graph.normalize.functions import inline_functions
+from ...graph.parameters.analysis import lift_weights
 from ...graph.parameters.module_paths import module_path
+from ...graph.parameters.restoring import Restoration
 from ...graph.parameters.selection import as_patterns, matching
 from ...graph.weights.handles import Weight
 from ..pipeline.base import Pass
@@ -88,6 +90,7 @@ class LoRA(Pass):
 
     def apply(self, model: Model) -> None:
         inline_functions(model)
+        lift_weights(Restoration(model))
         infer_types(model)
         layers = self._select(model)
         scale = (self.rank if self.alpha is None else self.alpha) / self.rank

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ...graph import Builder, Constant, Model, Node, Tensor, Variable, normalize, prune, rewrite
+from ...graph import Builder, Constant, Model, Node, Tensor, Variable, infer_types, normalize, prune, rewrite
 from ...graph.edit import constant_of
 from ...graph.normalize.functions import inline_functions
 from ..pipeline.base import Pass
 
 _MODAL = ("BatchNormalization", "Dropout")
 
-# On a BatchNormalization node whose running statistics are outputs of the graph.
+# On the node that gives a running statistic's next value, with the statistic's name.
 _TRACKED = "suture.tracks_statistics"
 
 _NOT_AFTER = {"gradient": "the backward nodes would be those of the other mode"}
@@ -27,15 +28,19 @@ class TrainingMode(Pass):
     Args:
         dropout: False leaves Dropout off.
         frozen: The names of running statistics whose layers stay in inference mode.
+        unbiased: Keeps the unbiased running variance, as PyTorch does. ONNX defines the biased one.
     """
 
     dropout: bool = True
     frozen: Sequence[str] = ()
+    unbiased: bool = False
 
     not_after = _NOT_AFTER
 
     def apply(self, model: Model) -> None:
         normalize(model)
+        if any(map(statistics, model.graph.nodes)):
+            infer_types(model)
         main, frozen = set(model.graph.nodes), set(self.frozen)
         latest: dict[Tensor, Tensor] = {}
 
@@ -48,15 +53,32 @@ class TrainingMode(Pass):
                 return _to_inference(b, node)
             # A layer that runs twice, as in a siamese network, carries on from its first update.
             operands = [*node.inputs[:3], *(latest.get(tensor, tensor) for tensor in stored)]
-            y, *updated = b.node(node.op, operands, 3, **node.attrs | {"training_mode": 1})
-            b.nodes[-1].metadata[_TRACKED] = "true"
+            y, *updated = self._batch_normalization(b, node, operands)
             for tensor, value in zip(stored, updated):
                 value.name, value.dtype, value.shape = b.names.fresh(f"{tensor.name}_next"), tensor.dtype, tensor.shape
                 latest[tensor] = value
+                value.producer.metadata[_TRACKED] = tensor.name
             return y
 
         rewrite(model, switch)
         model.graph.outputs += latest.values()
+
+    def _batch_normalization(self, b: Builder, node: Node, operands: list[Tensor]) -> list[Any]:
+        """The result, the next mean and the next variance."""
+        x, old = operands[0], operands[3:]
+        y, mean, variance = b.node(node.op, operands, 3, **node.attrs | {"training_mode": 1})
+        dims = x.dims or (None, None, None)
+        may_be_alone = all(size == 1 for size in dims[2:]) and (dims[0] == 1 or not isinstance(dims[0], int))
+        if self.unbiased or may_be_alone:
+            count = b.cast(b.Div(b.Size(x), b.Size(old[0])), np.float32)
+        if self.unbiased:
+            share = b.Sub(variance, b.Mul(old[1], node.attrs.get("momentum", 0.9)))
+            variance = b.Add(variance, b.Mul(share, b.CastLike(b.Reciprocal(b.Max(b.Sub(count, 1), 1)), share)))
+        if may_be_alone:  # one value has no variance, and would come out as the bias
+            stays = b.node(node.op, operands, **node.attrs | {"training_mode": None})
+            has_several = b.Greater(count, 1)
+            y, mean, variance = (b.Where(has_several, *pair) for pair in zip((y, mean, variance), (*stays, *old)))
+        return [y, b.Identity(mean), b.Identity(variance)]
 
 
 @dataclass
@@ -84,11 +106,8 @@ def statistics(node: Node) -> list[Constant]:
 
 def updated_statistics(model: Model) -> dict[str, str]:
     """The name of the output that `TrainingMode` has added for each running statistic."""
-    origins: dict[Tensor, Tensor] = {}
-    for node in model.graph.nodes:
-        if _TRACKED in node.metadata:
-            origins.update((new, origins.get(old, old)) for old, new in zip(node.inputs[3:], node.outputs[1:]))
-    return {origins[tensor].name: tensor.name for tensor in model.graph.outputs if tensor in origins}
+    producers = ((tensor, tensor.producer) for tensor in model.graph.outputs)
+    return {node.metadata[_TRACKED]: tensor.name for tensor, node in producers if node and _TRACKED in node.metadata}
 
 
 def _may_train(node: Node) -> bool:

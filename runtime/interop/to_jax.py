@@ -12,7 +12,8 @@ import numpy as np
 from ...graph import Tensor
 from ...graph.errors import InputError, UnsupportedError, abridged
 from ...graph.io.loading import ModelSource, load
-from ...graph.parameters.selection import parameters
+from ...graph.parameters.analysis import analyze
+from ...graph.parameters.roles import PARAMETER
 from ...lowering import Program
 from ...lowering.tracing.context import NeedsValue, Trace, is_traced, tracing
 from ..devices import choose_device, target_for
@@ -34,12 +35,13 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     A traced function cannot raise, so under `jax.jit` an index out of range gives NaN, and a shape cannot depend on
     data. Outside `jax.enable_x64`, JAX's transformations cut 64-bit arguments to 32 bits before `apply` sees them.
     """
-    simplified = pipeline_for(None, precision).run(load(model))
+    findings = analyze(model := load(model).copy())
+    simplified = pipeline_for(None, precision).run(model)
     program = Program(simplified)
     if program.host_nodes:
         raise UnsupportedError(f"{program.host_nodes[0].label} runs on the host, outside JAX; use suture.compile")
     target = dataclasses.replace(target_for(choose_device(None), precision), is_callers=True)
-    names = {tensor.name for tensor in parameters(simplified)}
+    names = {name for name, finding in findings.items() if finding.role == PARAMETER}
     learned = [tensor for tensor in program.weights if tensor.name in names]
     with jax.enable_x64(True):
         fixed = {tensor.name: jnp.array(tensor.values) for tensor in program.weights}

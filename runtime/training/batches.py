@@ -1,22 +1,69 @@
 """Checks a batch, and divides one that a model with a fixed batch size cannot take whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ...graph import Tensor
+from ...graph import Model, Tensor, infer_types, normalize
+from ...graph.batch_axis import BatchAxis, follow_batch
 from ...graph.errors import InputError
 from ..dispatch.inputs import check_inputs
 from .criteria import Arrays
 
 
-def checked_parts(declared: Sequence[Tensor], inputs: Arrays, labels: Any = None) -> list[tuple[Arrays, Any]]:
-    """The batch with its inputs checked: in one part, or in as many as it has times the model's fixed batch size."""
-    size, found = _fixed_size(declared, inputs)
-    if size == found:
-        return [(check_inputs(declared, inputs), labels)]
+class Batches:
+    """Divides batches for one model in inference mode."""
+
+    def __init__(self, model: Callable[[], Model], declared: Sequence[Tensor]) -> None:
+        self._model = model
+        self._declared = declared
+        self._axes: dict[frozenset[str], BatchAxis] = {}
+
+    def parts(self, inputs: Arrays, labels: Any = None) -> list[tuple[Arrays, Any]]:
+        """The batch with its inputs checked: whole, or in as many parts as it has times the fixed batch size."""
+        size, found = _fixed_size(self._declared, inputs)
+        if size == found:
+            return [(check_inputs(self._declared, inputs), labels)]
+        self._follow(inputs, size, found)
+        return _divided(self._declared, inputs, labels, size, found)
+
+    def joined(self, inputs: Arrays, results: Sequence[Arrays]) -> dict[str, jax.Array]:
+        """The outputs for `inputs`, from those for its parts."""
+        if len(results) == 1:
+            return dict(results[0])
+        batch = self._follow(inputs, *_fixed_size(self._declared, inputs))
+        axes = {tensor.name: axis for tensor, axis in batch.axes.items()}
+        with jax.enable_x64(True):
+            return {
+                name: jnp.concatenate([jnp.atleast_1d(result[name]) for result in results], axes.get(name, 0))
+                for name in results[0]
+            }
+
+    def _follow(self, inputs: Arrays, size: int, found: int) -> BatchAxis:
+        """Refuses an axis that is no batch."""
+        longer = [t for t in self._declared if t.name in inputs and np.shape(inputs[t.name])[:1] == (found,)]
+        if (names := frozenset(tensor.name for tensor in longer)) not in self._axes:
+            model = self._model().copy()
+            normalize(model)
+            infer_types(model)
+            self._axes[names] = follow_batch(model, (t for t in model.graph.inputs if t.name in names), size)
+        batch, tensor = self._axes[names], next(t for t in longer if t.shape and t.shape[0] == size)
+        named = [axis for axis in tensor.shape[1:] if isinstance(axis, str) and axis.lower() in ("batch", "batch_size")]
+        if batch.mixer or named:
+            cause = f"{batch.mixer.label} runs along it" if batch.mixer else f"its axis {named[0]!r} is"
+            raise InputError(
+                f"input {tensor.name!r}: expected {size} along the first axis, found {found}. That axis is not the "
+                f"batch, since {cause}; export the model with a dynamic size there"
+            )
+        return batch
+
+
+def _divided(
+    declared: Sequence[Tensor], inputs: Arrays, labels: Any, size: int, found: int
+) -> list[tuple[Arrays, Any]]:
     if found % size or not found:
         raise InputError(f"the model's batch size is fixed at {size}: expected a multiple of that, found {found}")
     for array in jax.tree.leaves(labels):

@@ -7,20 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Builder, Constant, Model, dtypes, infer_types, prune
+from ...graph import Builder, Constant, Model, Tensor, dtypes, infer_types, prune
 from ...graph.edit import substitute
 from ...graph.errors import OptionError
-from ...graph.parameters.module_paths import uses
+from ...graph.parameters.analysis import analyze, settle
+from ...graph.parameters.format_1 import Format1
+from ...graph.parameters.guesses import report
+from ...graph.parameters.module_paths import origin, uses
+from ...graph.parameters.padding_rows import PADDING_ROW, padding_row
+from ...graph.parameters.roles import PARAMETER, STATISTIC, Finding
 from ...graph.parameters.selection import Patterns, as_patterns, select
+from ...graph.parameters.ties import find_copies
+from ...graph.parameters.torch_record import TorchRecord
 from ...graph.weights.aliases import unshare
 from ...graph.weights.handles import ArrayWeight
 from ...passes import Gradient, Pipeline
 from ...passes.training.lora import LoRA, MergeLoRA, adapters
 from ...passes.training.modes import InferenceMode, TrainingMode, statistics, updated_statistics
 from ...passes.training.recompute import Recompute
-from ...passes.training.untie import Untie
+from ...passes.training.whole_batches import fixed_batch_size, free_batch_size
 from ..options import pipeline_for, split_before
 from ..weights.overrides import Supplied, with_initializers
+from .batches import Batches
 
 
 class Network:
@@ -31,6 +39,8 @@ class Network:
         trained: The initializers of `source` that the optimizer changes.
         statistics: The running statistics that a step updates.
         late_passes: The part of the user's pipeline that must follow Gradient.
+        guesses: What the export left open and what was chosen, for the user. Empty if there is nothing to say.
+        format_1: For a run of release 0.1.0, whose graph and trained weights this has.
     """
 
     def __init__(
@@ -47,6 +57,7 @@ class Network:
         dropout: bool = True,
         update_statistics: bool = True,
         dump_dir: str | os.PathLike[str] | None = None,
+        format_1: Format1 | None = None,
     ) -> None:
         passes = pipeline_for(pipeline, precision)
         if any(isinstance(step, Gradient) for step in passes):
@@ -57,9 +68,17 @@ class Network:
         if recompute is not False:
             self.late_passes = Pipeline([Recompute(None if recompute is True else recompute), self.late_passes])
         Pipeline([self._passes, Gradient()])  # refuses a pass that would merge what is to be trained
+        self.format_1 = format_1
         self.source = with_initializers(model, initializers)
-        unshare(self.source)
-        self.source = Pipeline([Untie(), *adapting]).run(self.source)
+        findings: dict[str, Finding] = {}
+        named = {*as_patterns(() if trainable is None else trainable), *as_patterns(frozen)}
+        if format_1:
+            unshare(self.source)
+            format_1.rebuild(self.source)
+        else:
+            is_adapted = trainable is None and bool(adapting or adapters(self.source))
+            findings = analyze(self.source, named, joins=not is_adapted)
+        self.source = Pipeline(adapting).run(self.source)
         self.dump_dir = dump_dir
         self._switches = {
             tensor.name
@@ -67,31 +86,71 @@ class Network:
             if tensor.dtype == bool and {(node.kind, k) for node, k in uses(tensor)} == {("Dropout", 2)}
         }
         self._is_float16 = precision == "float16"
-        kept = {tensor.name for tensor in select(self.source, frozen)}
-        self.trained = self._select(trainable, kept)
-        self._mode = TrainingMode(dropout, self._fixed_statistics(kept, update_statistics))
         stored = self.source.initializers
+        self._parameters = self._find_parameters(findings)
+        kept = {tensor.name for tensor in select(self.source, frozen, among=self._parameters)}
+        self.trained = self._select(trainable, kept)
+        is_default = trainable is None and not adapters(self.source)
+        fixed = self._fixed_statistics(kept, update_statistics, is_default and not kept)
+        self._is_freed = False
+        findings |= self._fit_batch_normalization(fixed)
+        self._mode = TrainingMode(dropout, list(fixed), TorchRecord(self.source).is_torch and not format_1)
         self.statistics = [stored[name] for name in updated_statistics(self.training) if name in stored]
+        trained = {tensor.name for tensor in self.trained}
+        self.guesses = report(findings, trained, is_default, named | kept)
+        self.batches = Batches(lambda: self.inference, self.training.graph.inputs)
+
+    def _find_parameters(self, findings: Mapping[str, Finding]) -> list[Constant]:
+        if self.format_1:
+            return self.format_1.candidates(self.source)
+        added = set(adapters(self.source))
+        learned = {name for name, finding in findings.items() if finding.role == PARAMETER}
+        return [tensor for name, tensor in self.source.initializers.items() if name in learned or tensor in added]
 
     def _select(self, trainable: Patterns | None, frozen: set[str]) -> list[Constant]:
         if trainable is None:
             trainable = [tensor.name for tensor in adapters(self.source)] or "*"
-        chosen = {tensor.name for tensor in select(self.source, as_patterns(trainable))} - frozen
+        chosen = {tensor.name for tensor in select(self.source, trainable, among=self._parameters)} - frozen
         trained = [tensor for name, tensor in self.source.initializers.items() if name in chosen]
         for tensor in trained:
             if not dtypes.is_float(tensor.dtype):
                 raise OptionError(f"{tensor.name!r} is {tensor.dtype}, which has no gradient; adapt it with lora=")
         return trained
 
-    def _fixed_statistics(self, frozen: set[str], update: bool) -> list[str]:
-        """A layer keeps its statistics if they are frozen, or if neither its scale nor its bias is trained."""
-        trained = set(self.trained)
-        return [
-            tensor.name
-            for node in self.source.graph.all_nodes()
-            for tensor in statistics(node)
-            if not update or tensor.name in frozen or tensor in trained or trained.isdisjoint(node.inputs[1:3])
-        ]
+    def _fixed_statistics(self, frozen: set[str], update: bool, trains_all: bool) -> dict[str, None]:
+        """A layer keeps its statistics if they are frozen, or if neither its scale nor its bias is trained.
+
+        One that has neither follows the weights before it.
+        """
+        trained, learned = set(self.trained), set(self._parameters)
+        changing: set[Tensor] = {*trained} - set(adapters(self.source))
+        fixed: dict[str, None] = {}
+        for node in self.source.graph.all_nodes():
+            if not changing.isdisjoint(node.inputs):
+                changing.update(node.outputs)
+            if not (stored := statistics(node)):
+                continue
+            affine = node.inputs[1:3] if self.format_1 else list(map(origin, node.inputs[1:3]))
+            is_bare = learned.isdisjoint(affine) and not self.format_1
+            is_live = not trained.isdisjoint(affine) or (is_bare and (trains_all or node.inputs[0] in changing))
+            fixed |= {t.name: None for t in stored if not (update and is_live) or t.name in frozen or t in trained}
+        return fixed
+
+    def _fit_batch_normalization(self, fixed: dict[str, None]) -> dict[str, Finding]:
+        """Lets the layers see the whole batch. Those that cannot are added to `fixed`, and returned."""
+        layers = {node: statistics(node) for node in self.source.graph.all_nodes()}
+        live = {node: pair for node, pair in layers.items() if pair and fixed.keys().isdisjoint(t.name for t in pair)}
+        if self.format_1 or not live:
+            return {}
+        main = set(self.source.graph.nodes)
+        causes = {node: "its BatchNormalization is inside a subgraph" for node in live if node not in main}
+        if size := fixed_batch_size(self.source):
+            self._is_freed = free_batch_size(self.source.copy())
+            if size == 1 and not self._is_freed:
+                causes = dict.fromkeys(live, "the graph holds only for one example at a time")
+        found = {t.name: Finding(STATISTIC, cause, True) for node, cause in causes.items() for t in live[node]}
+        fixed |= dict.fromkeys(found)
+        return found
 
     @property
     def needs_loss_scaling(self) -> bool:
@@ -106,7 +165,8 @@ class Network:
         return self._forward(InferenceMode(), None)
 
     def _forward(self, mode: TrainingMode | InferenceMode, dump_dir: str | os.PathLike[str] | None) -> Model:
-        model = Pipeline([self._master_weights, mode, self._passes]).run(self.source, dump_dir)
+        freeing = [_whole_batches] if self._is_freed else []
+        model = Pipeline([self._master_weights, *freeing, mode, self._passes]).run(self.source, dump_dir)
         prune(model)
         model.graph.inputs = [tensor for tensor in model.graph.inputs if tensor.name not in self._switches]
         infer_types(model)
@@ -120,6 +180,11 @@ class Network:
         """Makes every weight a plain initializer, and those trained in 16 bits float32 ones that are cast for use."""
         model.graph.inputs = model.required_inputs
         b, stored = Builder(model), model.initializers
+        settle(model, {tensor.name for tensor in (*self._parameters, *self.trained)})
+        record = TorchRecord(model)
+        for table in () if self.format_1 else (stored[tensor.name] for tensor in self.trained):
+            if (row := padding_row(record, table)) is not None:
+                table.metadata[PADDING_ROW] = str(row)
         narrow = [stored[tensor.name] for tensor in self.trained if tensor.dtype.itemsize < 4]
         casts = {tensor: b.Cast(tensor, to=dtypes.to_onnx(tensor.dtype)) for tensor in narrow}
         substitute(model, dict(casts.items()))
@@ -127,11 +192,20 @@ class Network:
             tensor.values = master_values(tensor)
         model.graph.nodes[:0] = b.nodes
 
+    def left_behind(self) -> list[Constant]:
+        """The frozen copies of trained weights. A swap of those weights alone would change them too."""
+        copies, trained = find_copies(self.source, TorchRecord(self.source)), set(self.trained)
+        return [copy for copy, (original, _) in copies.items() if original in trained and copy not in trained]
+
     def exported(self, values: Mapping[str, Any], merge: bool) -> Model:
         """The source in inference mode, with those of `values` that are its own."""
         stored = self.source.initializers
         own = {name: value.astype(stored[name].dtype, copy=False) for name, value in values.items() if name in stored}
         return Pipeline([InferenceMode(), *([MergeLoRA()] if merge else [])]).run(with_values(self.source, own))
+
+
+def _whole_batches(model: Model) -> None:
+    free_batch_size(model)
 
 
 def with_values(model: Model, values: Mapping[str, np.ndarray]) -> Model:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -23,8 +22,7 @@ from ..dispatch.inputs import check_inputs
 from ..interop.callers_stream import Ordering
 from ..options import Options, executor_for
 from ..sharding import fetch
-from ..weights.overrides import Supplied, borrow, named_values
-from .batches import checked_parts
+from ..weights.overrides import SAVED_PARAMETERS, Supplied, borrow, named_values
 from .checkpoint import checkpoint_file
 from .engine import Engine, Part
 from .identity import identify
@@ -161,10 +159,8 @@ class Trainer:
         self.wait()
 
         def outputs(feed: Mapping[str, Any]) -> dict[str, jax.Array]:
-            parts = checked_parts(self._recipe.network.inference.graph.inputs, feed)
-            results = [self._engine.predict(part, self._run.key) for part, _ in parts]
-            with jax.enable_x64(True):
-                return results[0] if len(results) == 1 else {n: _joined([r[n] for r in results]) for n in results[0]}
+            batches = self._recipe.network.batches
+            return batches.joined(feed, [self._engine.predict(part, self._run.key) for part, _ in batches.parts(feed)])
 
         return self._ordering.run(outputs, self._as_mapping(inputs), stream)
 
@@ -197,9 +193,7 @@ class Trainer:
         return self._ordering.run(run, both, stream)
 
     def _parts(self, inputs: Mapping[str, Any], labels: Any) -> list[Part]:
-        return checked_parts(
-            self._recipe.network.training.graph.inputs, *self._recipe.criterion.separate(inputs, labels)
-        )
+        return self._recipe.network.batches.parts(*self._recipe.criterion.separate(inputs, labels))
 
     def _as_mapping(self, inputs: Any) -> Mapping[str, Any]:
         network = self._recipe.network
@@ -334,7 +328,9 @@ class Trainer:
         """
         stored = self._recipe.network.source.initializers
         values = {n: v.astype(stored[n].dtype, copy=False) if n in stored else v for n, v in self._values().items()}
-        self._write(lambda: write_safetensors(Path(path), values))
+        values |= {tensor.name: tensor.values for tensor in self._recipe.network.left_behind()}
+        metadata = None if self._recipe.network.format_1 else SAVED_PARAMETERS
+        self._write(lambda: write_safetensors(Path(path), values, metadata))
 
     def _values(self) -> dict[str, np.ndarray]:
         state = self._engine.state
@@ -345,7 +341,3 @@ class Trainer:
             write()
         self._engine.placement.wait_for_all("export")
         self.wait()  # last, so that a failed step cannot keep the file from being written
-
-
-def _joined(parts: list[jax.Array]) -> jax.Array:
-    return jnp.concatenate(parts) if parts[0].ndim else jnp.stack(parts)

@@ -9,6 +9,7 @@ from typing import Any
 from ...graph import Model
 from ...graph.io.loading import ModelSource, load
 from ...graph.normalize.rewrites.registry import REWRITES
+from ...graph.parameters.swaps import plain_names
 from ...graph.weights.aliases import is_alias
 from ...graph.weights.handles import ArrayWeight, FileWeight, SparseWeight, Weight
 from ...graph.weights.prepared import NarrowedWeight
@@ -21,7 +22,7 @@ from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.executor import Executor
-from .overrides import Supplied, borrow, check_names, merged_copies, named_values, supply
+from .overrides import Supplied, borrow, named_values, refuse_inputs, supply
 from .prepared import Arguments
 
 _SMALL_BYTES = 1 << 16
@@ -105,9 +106,7 @@ class Binding:
         values = named_values(initializers)
         with self._swap_lock:
             state = self._state
-            model = state.source.model
-            copies = (tensor.name for tensor in merged_copies(model))
-            check_names(values, {*model.initializers, *copies}, model.required_inputs)
+            refuse_inputs(values, state.source.model)
             self._state = self._bind(*self._supply(state.source, state.weights, values), state)
 
     def _split(self, source: ModelSource) -> Variant:
@@ -118,7 +117,7 @@ class Binding:
     def _supply(self, source: Template, weights: list[Weight], values: Mapping[str, Any]) -> Variant:
         model = source.model
         named = {tensor for graph in model.graph.walk() for tensor in graph.initializers if tensor.name in values}
-        if len({tensor.name for tensor in named}) < len(values) or (values and any(map(is_alias, model.graph.nodes))):
+        if values and (not plain_names(model).issuperset(values) or any(map(is_alias, model.graph.nodes))):
             supply(model := source.filled(weights), values)  # the graph may change
             return self._split(model)
         pairs = zip(source.slots, weights)

@@ -13,14 +13,26 @@ from ...graph.io import hub
 from ...graph.io.safetensors import read_safetensors
 from ...graph.ir import is_fixed
 from ...graph.listing import type_text
-from ...graph.parameters.torch_signature import module_tensors
+from ...graph.parameters.module_paths import weight_path
+from ...graph.parameters.swaps import prepare_swap
+from ...graph.parameters.torch_record import TorchRecord
 from ...graph.weights.aliases import is_alias, replace_everywhere, unshare
-from ...graph.weights.handles import BUFFER, ROLE, ArrayWeight, ForwardedWeight, Weight
+from ...graph.weights.handles import BUFFER, ROLE, ArrayWeight, ForwardedWeight, TransposedWeight, Weight
 from ...graph.weights.memory import aligned_copy
 from ..dispatch.inputs import check_array
 
 # Arrays by name, such as a state dict; the path of a safetensors file; or a torch.nn.Module.
 Supplied = Mapping[str, Any] | str | os.PathLike[str] | Any
+
+
+# The metadata of the files that `save_parameters` writes. It opens a safetensors header.
+_MARK = "suture.parameters"
+SAVED_PARAMETERS = {_MARK: "2"}
+_MARK_WITHIN_BYTES = 4096
+
+
+class UnmarkedFile(dict[str, Weight]):
+    """The weights of a file that may come from release 0.1.0, where some names stood for several layers' weights."""
 
 
 class Borrowed(ForwardedWeight):
@@ -41,11 +53,13 @@ def with_initializers(model: Model, supplied: Supplied | None) -> Model:
 def supply(model: Model, values: Mapping[str, Any]) -> list[Constant]:
     """Gives `model` the `values` as `Borrowed` weights, and returns the initializers that hold them."""
     unshare(model, lambda node: node.inputs[0].name in values or node.outputs[0].name in values)
+    if values:
+        values = _with_copies(model, values)
     initializers = [tensor for graph in model.graph.walk() for tensor in graph.initializers]
-    is_parameter = module_tensors(model.graph.proto)
+    is_parameter = TorchRecord(model).is_parameter
     inputs = [tensor for tensor in model.required_inputs if tensor.name in is_parameter or _is_fixed(tensor)]
     copies = merged_copies(model, values)
-    check_names(values, {tensor.name for tensor in (*initializers, *inputs, *copies)}, model.required_inputs)
+    check_names(values, {tensor.name for tensor in (*initializers, *inputs, *copies)}, model)
     inputs = [tensor for tensor in inputs if tensor.name in values]
     if inputs and len(inputs) == len(model.required_inputs):
         raise InputError(f"{inputs[0].name!r} is an input of the model, not an initializer; feed it with each call")
@@ -72,6 +86,21 @@ def supply(model: Model, values: Mapping[str, Any]) -> list[Constant]:
     return [*changed, *added.values()]
 
 
+def _with_copies(model: Model, values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`values` under the names that the file has for them. A weight that it holds twice is there twice."""
+    sources, stored = prepare_swap(model, values.keys(), isinstance(values, UnmarkedFile)), model.initializers
+    used = {source for source, _ in sources.values()}
+    result = {name: value for name, value in values.items() if name not in used or name in stored}
+    for name, (source, is_transposed) in sources.items():
+        like = Variable(source, stored[name].dtype, tuple(stored[name].shape)[:: -1 if is_transposed else 1])
+        weight = borrow(like, values[source])
+        result[name] = TransposedWeight(weight) if is_transposed else weight
+    second_names = [
+        name for name in result if name not in stored and any(_are_tied(result[name], values[n]) for n in used)
+    ]
+    return {name: value for name, value in result.items() if name not in second_names}
+
+
 def merged_copies(model: Model, supplied: Collection[str] = ()) -> dict[Tensor, Tensor]:
     """The weights that a node copies from another, each with that other.
 
@@ -91,7 +120,9 @@ def named_values(supplied: Supplied | None) -> Mapping[str, Any]:
         return supplied or {}
     if isinstance(supplied, (str, os.PathLike)):
         address = os.fspath(supplied)
-        return read_safetensors(hub.HubFile(address).path if address.startswith(hub.SCHEME) else Path(address))
+        path = hub.HubFile(address).path if address.startswith(hub.SCHEME) else Path(address)
+        weights = read_safetensors(path)
+        return weights if path.suffix == ".json" or _is_marked(path) else UnmarkedFile(weights)
     if hasattr(supplied, "named_parameters"):
         buffers = dict(supplied.named_buffers(remove_duplicate=False))
         return buffers | dict(supplied.named_parameters(remove_duplicate=False))
@@ -100,14 +131,28 @@ def named_values(supplied: Supplied | None) -> Mapping[str, Any]:
     )
 
 
-def check_names(values: Mapping[str, Any], known: Collection[str], inputs: Collection[Tensor] = ()) -> None:
+def _is_marked(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return _MARK.encode() in file.read(_MARK_WITHIN_BYTES)
+
+
+def refuse_inputs(names: Collection[str], model: Model) -> None:
+    if name := next((tensor.name for tensor in model.required_inputs if tensor.name in names), None):
+        raise InputError(f"{name!r} is an input of the model, not an initializer; feed it with each call")
+
+
+def check_names(values: Mapping[str, Any], known: Collection[str], model: Model) -> None:
     """Refuses a name that is not `known`, but for what a state dict always has beyond its export."""
-    for name in [name for name in values if name not in known]:
+    unknown = [name for name in values if name not in known]
+    refuse_inputs(unknown, model)
+    # Ignoring the name of a layer whose weight the exporter renamed would leave that weight as it was.
+    renamed = {weight_path(t): t.name for t in model.initializers.values() if t.name not in values} if unknown else {}
+    for name in unknown:
+        if name in renamed:
+            raise InputError(f"the model has no initializer {name!r}: the exporter stored it as {renamed[name]!r}")
         is_tied = any(_are_tied(values[name], value) for other, value in values.items() if other in known)
         if is_tied or str(name).rpartition(".")[2] == "num_batches_tracked":
             continue
-        if any(tensor.name == name for tensor in inputs):
-            raise InputError(f"{name!r} is an input of the model, not an initializer; feed it with each call")
         raise InputError(f"the model has no initializer {name!r}.{suggestion(str(name), known)}")
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ....graph import Builder, Node, Tensor
+from ....graph import Builder, Constant, Node, Tensor
+from ....graph.parameters.module_paths import origin
+from ....graph.parameters.padding_rows import PADDING_ROW
 from ..registry import NotPortable, Terms, gradient
 from ..values import cast_like, zeros_like
 from ..vjp import fused_vjp
@@ -24,7 +26,13 @@ def gather_elements(b: Builder, dy: Tensor, y: Tensor, *inputs: Tensor, node: No
 
 @gradient("Gather", operands=[0])
 def gather(b: Builder, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, node: Node, axis: int = 0) -> Terms:
-    return lambda: fused_vjp(b, node, dy, 0, add_slices, wide=True)
+    def counted() -> Tensor:
+        table = origin(x)
+        if not isinstance(table, Constant) or PADDING_ROW not in table.metadata:
+            return dy
+        return b.Where(b.Unsqueeze(b.Equal(indices, int(table.metadata[PADDING_ROW])), [-1]), 0, dy)
+
+    return lambda: fused_vjp(b, node, counted(), 0, add_slices, wide=True)
 
 
 def add_slices(b: Builder, dy: Tensor, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:

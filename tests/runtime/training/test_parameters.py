@@ -138,7 +138,7 @@ def test_weights_that_an_exporter_merged_train_apart(style):
     assert_close(trainer.compute_gradients(*example), jax.grad(loss)(trainer.parameters, *example), 1e-4)
 
 
-def test_a_folded_output_layer_can_be_tied_again():
+def test_a_folded_output_layer_is_tied_unless_it_is_named():
     model = parse(
         """lm (int64[n] ids) => (float[n, 5] logits) {
             e = Gather(table, ids)
@@ -150,6 +150,7 @@ def test_a_folded_output_layer_can_be_tied_again():
         out=normal(5, 5).T,
     )
     example = {"ids": np.arange(4)}, np.arange(4)
-    apart = suture.Trainer(model).compute_gradients(*example)
-    tied = suture.Trainer(suture.passes.Pipeline("tie").run(model)).compute_gradients(*example)
-    assert_close(tied, {"table": apart["table"] + apart["out"].T, "mix": apart["mix"]})
+    apart = suture.Trainer(model, trainable=["*", "out"]).compute_gradients(*example)
+    for tied in (model, suture.passes.Pipeline("tie").run(model)):
+        found = suture.Trainer(tied).compute_gradients(*example)
+        assert_close(found, {"table": apart["table"] + apart["out"].T, "mix": apart["mix"]})

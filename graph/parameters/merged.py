@@ -1,0 +1,218 @@
+"""Gives each of the author's tensors its own initializer, where an exporter stored equal ones once."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Hashable
+
+from .. import dtypes
+from ..ir import Constant, Model, Node, Tensor
+from . import tables
+from .fixed_constants import NORMS, RECURRENT, layer_weight
+from .folds import CREATIONS
+from .module_paths import DERIVED, Use, module_path, origin, path_of_use, reads, uses
+from .restoring import Restoration
+from .torch_record import FOLDED_FROM, LITERAL, argument, call_of, function_of
+from .twins import restore_twins
+
+# The dynamo exporter merges no larger initializer.
+MAX_MERGED_SIZE = 1024
+# How many equal tensors an alias is compared with, which keeps the work linear.
+_MAX_COMPARED = 256
+
+
+def separate(work: Restoration) -> None:
+    _resolve_aliases(work)
+    if work.record.is_parameter:
+        _RecordedSplit(work).run()
+        restore_twins(work)
+    else:
+        _split_by_layer(work)
+    _split_statistics(work)
+
+
+def is_exporters_alias(node: Node) -> bool:
+    """TorchScript leaves an Identity node, whose output has the name of the weight that it dropped."""
+    if node.kind != "Identity" or not re.fullmatch(r"Identity_\d+", node.name):
+        return False
+    return isinstance(node.inputs[0], Constant) and dtypes.is_float(node.inputs[0].dtype)
+
+
+def _resolve_aliases(work: Restoration) -> None:
+    """A named alias is a tensor of the module. A folded one may also be a second call of the same layer."""
+    results = {tensor for graph in work.model.graph.walk() for tensor in graph.outputs}
+    nodes = filter(is_exporters_alias, work.model.graph.all_nodes()) if work.record.is_torch else ()
+    aliases = {n.outputs[0]: n.inputs[0] for n in nodes if n.outputs[0].outputs and n.outputs[0] not in results}
+    named = {source for alias, source in aliases.items() if "::" not in alias.name and not alias.name.isdigit()}
+    has_clones = not all(map(tables.is_uniform, named))
+    calls: dict[Tensor, list[Tensor]] = defaultdict(list)  # the distinct tensors among a source and its aliases
+    replacements: dict[Tensor, Tensor] = {}
+    for alias, source in sorted(aliases.items(), key=lambda pair: _serial(pair[0])):
+        distinct = calls[source] = calls[source] or [source]
+        is_own = work.record.is_named(alias) or alias.name in work.kept
+        verdicts = (
+            []
+            if is_own
+            else [(other, _is_same_layer(work, alias, other, has_clones)) for other in distinct[-_MAX_COMPARED:]]
+        )
+        same = next((other for other, verdict in verdicts if verdict), None)
+        if same is None and verdicts and all(verdict is None for _, verdict in verdicts) and not named:
+            work.guess(same := verdicts[0][0], "several layers have it, which may only have started equal")
+        if same is not None:
+            replacements[alias] = replacements.get(same, same)
+            work.note(replacements[alias], "one layer that is called more than once", alias.name)
+            continue
+        distinct.append(alias)
+        replacements[alias] = work.add(alias.name, source.weight, f"stored once with {source.name}", source.name)
+        if any(verdict is None for _, verdict in verdicts):
+            work.guess(alias, "it equals another layer's weight, and may have been tied to it")
+    work.replace(replacements)
+
+
+def _serial(tensor: Tensor) -> int:
+    """Exporters number their tensors in the order of the calls."""
+    return int(match[0]) if (match := re.search(r"\d{1,18}$", tensor.name)) else 0
+
+
+def _is_same_layer(work: Restoration, first: Tensor, second: Tensor, has_clones: bool) -> bool | None:
+    """Whether two folded tensors with equal values are one parameter. None if the file does not tell."""
+    nodes = [next((n for n, _ in _direct_uses(tensor)), None) for tensor in (first, second)]
+    if nodes[0] is None or nodes[1] is None:
+        return False
+    one, other = nodes[0], nodes[1]
+    is_same_module = work.modules.of(one) == work.modules.of(other)
+    if tables.is_uniform(origin(first)):
+        return is_same_module and one.name.rpartition("/")[2] == other.name.rpartition("/")[2]
+    biases = [_named_bias(work, node) for node in (one, other)]
+    if biases[0] is not None and biases[1] is not None:
+        if biases[0] is biases[1] or origin(biases[0]) is not origin(biases[1]):
+            return True  # a copy of a layer would have an equal bias of its own
+    elif is_same_module and (work.modules.of(one) or not has_clones):
+        return True
+    return False if has_clones else None
+
+
+def _direct_uses(tensor: Tensor) -> list[Use]:
+    return [(node, k) for node, k in reads(tensor) if not is_exporters_alias(node)]
+
+
+def _named_bias(work: Restoration, node: Node) -> Tensor | None:
+    added = [x for reader in node.outputs[0].outputs if reader.kind == "Add" for x in reader.inputs]
+    stored = (x for x in added if isinstance(origin(x), Constant) and work.record.is_named(x))
+    return next(stored, None) if node.kind == "MatMul" else None
+
+
+def shared_candidates(model: Model) -> list[Constant]:
+    floats = (tensor for tensor in model.initializers.values() if dtypes.is_float(tensor.dtype))
+    return [tensor for tensor in floats if len(tensor.outputs) > 1 and 0 < tensor.weight.size <= MAX_MERGED_SIZE]
+
+
+class _RecordedSplit:
+    """The dynamo exporter's nodes say which of the module's tensors each operand was."""
+
+    def __init__(self, work: Restoration) -> None:
+        self._work, self._record = work, work.record
+        # A parameter that was folded and then merged is mentioned nowhere, but its module has the reader.
+        self._untraced: dict[str, deque[str]] = defaultdict(deque)
+        for name in self._record.untraced():
+            self._untraced[name.rpartition(".")[0]].append(name)
+        self._values: dict[tuple[Tensor, str], str] = {}
+        self._called: dict[tuple[Tensor, str], deque[str]] = defaultdict(deque)
+
+    def run(self) -> None:
+        groups: dict[Constant, dict[str, list[Use]]] = {tensor: {} for tensor in shared_candidates(self._work.model)}
+        for node in self._work.model.graph.all_nodes():
+            for position, tensor in enumerate(node.inputs):
+                if tensor in groups:
+                    owner = self._owner(tensor, node, position, is_first=not groups[tensor])
+                    groups[tensor].setdefault(owner, []).append((node, position))
+        for tensor, by_owner in groups.items():
+            if len(by_owner) > 1:
+                by_owner.pop(self._own(tensor), None)
+                for owner, group in by_owner.items():
+                    self._work.redirect(group, self._copy(tensor, owner, group[0]))
+        self._work.relink()
+
+    def _own(self, tensor: Constant) -> str:
+        sources = [tensor.name] if tensor.name in self._record.is_parameter else self._record.sources(tensor)
+        return sources[0] if sources else LITERAL
+
+    def _owner(self, tensor: Constant, node: Node, position: int, is_first: bool) -> str:
+        """The name of the module's tensor that this operand is. `LITERAL` stands for any constant."""
+        own, value = self._own(tensor), argument(node, position)
+        if value is None:
+            is_bias = node.kind in RECURRENT and position == 3 and own and not is_first and tables.is_uniform(tensor)
+            return self._recurrent_bias(tensor, node) or own if is_bias else own
+        if value in self._record.targets:
+            return self._record.targets[value]
+        if value == LITERAL or function_of(value) in CREATIONS:
+            return LITERAL
+        if (tensor, value) not in self._values:
+            module = module_path(node) or ""
+            called, untraced = self._called[tensor, module], self._untraced[module]
+            if is_first or not (own or tables.is_uniform(tensor)):
+                called.append(own)
+            elif untraced:
+                called.append(untraced.popleft())
+            elif called:  # the module runs again
+                called.rotate(-1)
+            self._values[tensor, value] = called[-1] if called else own
+        return self._values[tensor, value]
+
+    def _recurrent_bias(self, tensor: Constant, node: Node) -> str:
+        """A recurrent node's bias goes with its weight, which is seldom equal to another."""
+        weights = self._record.sources(node.inputs[1])
+        bias = weights[0].replace("weight_ih", "bias_ih") if weights else ""
+        return bias if self._record.is_parameter.get(bias) and bias not in self._record.sources(tensor) else ""
+
+    def _copy(self, tensor: Constant, owner: str, use: Use) -> Constant:
+        node, _ = use
+        is_transposed = (call_of(node)[0], node.kind) == ("linear", "MatMul")
+        is_as_it_was = argument(*use) in self._record.targets and not is_transposed
+        name = self._work.fresh(owner if is_as_it_was else owner + DERIVED if owner else "val")
+        twin = self._work.add(name, tensor.weight, f"stored once with {tensor.name}", tensor.name, owner)
+        if name != owner:
+            steps = [step for step in self._record.folded_from(tensor) or () if step not in self._record.is_parameter]
+            twin.metadata[FOLDED_FROM] = repr([owner, *steps * bool(self._own(tensor))] if owner else [])
+        return twin
+
+
+def _split_by_layer(work: Restoration) -> None:
+    """With no record, one repeated value that is the bias of different layers is several biases."""
+    if not (work.record.is_torch or work.model.header.producer_name == "tf2onnx") or work.touched:
+        return
+    for tensor in shared_candidates(work.model):
+        groups: dict[Hashable, list[Use]] = defaultdict(list)
+        for node, position in reads(tensor):
+            groups[_layer_of(work, node, position)].append((node, position))
+        if len(groups) < 2 or None in groups or not tensor.shape or not tables.is_uniform(tensor):
+            continue
+        own = next((key for key, group in groups.items() if path_of_use(*group[0]) == tensor.name), next(iter(groups)))
+        for group in (group for key, group in groups.items() if key != own):
+            name = work.fresh(path_of_use(*group[0]) or tensor.name)
+            work.redirect(group, work.add(name, tensor.weight, f"stored once with {tensor.name}", tensor.name))
+    work.relink()
+
+
+def _layer_of(work: Restoration, node: Node, position: int) -> Hashable:
+    """What tells the layer that has this operand from others, or None if it is no layer's."""
+    if (weight := layer_weight(node)) is not None and weight is not node.inputs[position]:
+        return origin(weight), module_path(node) if node.metadata else None
+    is_affine = node.kind in NORMS or node.inputs[position].name.endswith((".weight", ".bias", ".gamma"))
+    return (work.modules.of(node), position if node.kind in NORMS else 0) if is_affine and module_path(node) else None
+
+
+def _split_statistics(work: Restoration) -> None:
+    """A running statistic belongs to one layer, which is told apart by its scale."""
+    groups: dict[Constant, dict[Hashable, list[Use]]] = defaultdict(lambda: defaultdict(list))
+    for node in work.model.graph.nodes:
+        for position, tensor in enumerate(node.inputs[3:5], 3) if node.kind == "BatchNormalization" else ():
+            if isinstance(tensor, Constant):
+                scale = node.inputs[1]
+                layer = scale if isinstance(scale, Constant) else work.modules.of(node) or scale
+                groups[tensor][layer, position].append((node, position))
+    for tensor, layers in groups.items():
+        is_only_statistic = sum(map(len, layers.values())) == len(uses(tensor))
+        for group in list(layers.values())[is_only_statistic:]:
+            name = work.fresh(path_of_use(*group[0]) or tensor.name)
+            work.redirect(group, work.add(name, tensor.weight, f"stored once with {tensor.name}", tensor.name))
+    work.relink()
