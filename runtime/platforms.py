@@ -8,6 +8,7 @@ from ..passes import ChannelsLast, FuseAttention, Pass, WidenVectorProducts
 from ..passes.cpu.loop_over_batch import LoopOverBatch
 from ..passes.cpu.trim_activations import TrimActivations
 from ..passes.gpu.merge_siblings import MergeSiblings
+from ..passes.gpu.narrow_residuals import NarrowResiduals
 from ..passes.prepare_weights import PrepareWeights
 
 
@@ -58,7 +59,7 @@ PLATFORMS = {
         flops_per_second={"float32": 45e12, "tf32": 200e12, "bfloat16": 400e12, "float16": 400e12},
         compile_seconds=(0.3, 0.06),
         packing_flops=5e10,
-        passes=[FuseAttention()],
+        passes=[FuseAttention(), NarrowResiduals()],
         plans_streams=True,
         on_one_device=[MergeSiblings()],
         last_on_one_device=[PrepareWeights(("Cast", "Concat"), trained=True)],
