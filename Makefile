@@ -19,18 +19,22 @@ bench: $(VENV)/.has-bench
 gpu-check: $(VENV)/.has-cuda $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.gpu_check --output build/gpu-results
 
-# mypy and import-linter cannot follow an editable install's mapping of folders, so they get a real one.
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/lib build/installed
-	$(BIN)/python -m pip install -q --no-deps --target build/installed .
-	cd build/installed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p suture
-	cd build/installed && PYTHONPATH=. $(abspath $(BIN))/lint-imports --no-cache ../../pyproject.toml
+	$(BIN)/mypy -p suture
+	$(BIN)/lint-imports --no-cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+# A strict editable install is a tree of links, which editors and mypy can follow. A new file needs a new link.
+SOURCES := $(shell find api graph passes lowering runtime -type f -not -name '*.pyc' | sort | cksum | tr ' ' -)
+
+$(VENV)/.sources-$(SOURCES): | $(BIN)/python
+	rm -f $(VENV)/.sources-*
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml $(VENV)/.sources-$(SOURCES)
+	$(BIN)/python -m pip install -q -e ".[$*]" --config-settings editable_mode=strict
 	touch $@

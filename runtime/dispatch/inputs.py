@@ -1,6 +1,5 @@
 """Checks what a caller feeds against what the model declares."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from ...graph import Constant, Tensor, dtypes
 from ...graph.errors import InputError, abridged, suggestion
 from ...graph.io import protos
 from ...graph.listing import type_text
+from ..interop.foreign import host_view
 
 _CUT_BY_JAX = {(np.dtype("int32"), np.dtype("int64")), (np.dtype("uint32"), np.dtype("uint64"))}
 
@@ -49,7 +49,7 @@ def as_array(value: Any, dtype: np.dtype | None = None) -> Any:
         if isinstance(value, jax.Array):
             return _widened(_row_major(value), dtype)
         if hasattr(value, "resolve_neg"):
-            value = _from_torch(value)
+            value = host_view(value.detach().cpu().resolve_conj().resolve_neg())
         value = np.asarray(value) if hasattr(value, "dtype") else _from_python(value, dtype)
     if value.dtype.kind in "OSUT":
         return _as_strings(value)
@@ -116,15 +116,6 @@ def _widened(array: jax.Array, dtype: np.dtype | None) -> jax.Array:
         with jax.enable_x64(True):
             return array.astype(dtype)
     return array
-
-
-def _from_torch(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    name = str(tensor.dtype).removeprefix("torch.")
-    if not name.startswith(("bfloat", "float8")):
-        return tensor.numpy()
-    torch = sys.modules["torch"]  # NumPy itself lacks these types, so PyTorch hands over only their bits
-    return tensor.view(torch.int16 if name == "bfloat16" else torch.uint8).numpy().view(getattr(jax.numpy, name))
 
 
 def _from_python(value: Any, dtype: np.dtype | None) -> np.ndarray:

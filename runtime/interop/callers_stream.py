@@ -91,7 +91,8 @@ class Ordering:
                 np.copyto(foreign.host_view(destination), result)
             elif result.size:
                 for side in (result, foreign.detached(destination)):
-                    side.__dlpack__(stream=stream)  # the copy waits for what is computing the one and using the other
+                    with foreign.on_its_device(side):  # the copy waits for what computes the one and uses the other
+                        side.__dlpack__(stream=stream)
                 address = foreign.Buffer.of(destination).address
                 self._driver.copy(address, result.unsafe_buffer_pointer(), result.nbytes, stream)
         if handle is None:
@@ -128,7 +129,8 @@ class _After:
     def __dlpack__(self, *, stream: int, **options: Any) -> Any:
         if self._stream is not None:
             self._driver.order(stream, after=self._stream)
-        return self._tensor.__dlpack__(stream=stream, **options)
+        with foreign.on_its_device(self._tensor):
+            return self._tensor.__dlpack__(stream=stream, **options)
 
 
 class _Holds:

@@ -1,11 +1,14 @@
 """Other libraries' streams and tensors."""
 
+import contextlib
 import operator
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...graph.errors import InputError, OptionError, suggestion
@@ -53,7 +56,6 @@ class Buffer:
 
     address: int
     shape: tuple[int, ...]
-    typestr: str
     is_contiguous: bool
     is_writable: bool
 
@@ -65,7 +67,7 @@ class Buffer:
         for size, stride in reversed(list(zip(shape, interface.get("strides") or ()))):
             is_contiguous &= size <= 1 or stride == step
             step *= size
-        return cls(address, shape, interface["typestr"], is_contiguous, not is_read_only)
+        return cls(address, shape, is_contiguous, not is_read_only)
 
     @property
     def suits_xla(self) -> bool:
@@ -90,7 +92,7 @@ def check_destinations(out: Mapping[str, Any], results: Mapping[str, Any]) -> No
             )
         if is_on_gpu(destination):
             buffer = Buffer.of(destination)
-            fits, is_usable = buffer.typestr == result.dtype.str, buffer.is_writable and buffer.is_contiguous
+            fits, is_usable = _type_name(destination) == result.dtype.name, buffer.is_writable and buffer.is_contiguous
         else:
             view = host_view(destination)
             fits, is_usable = view.dtype == result.dtype, view.flags.writeable
@@ -104,4 +106,19 @@ def check_destinations(out: Mapping[str, Any], results: Mapping[str, Any]) -> No
 
 
 def host_view(tensor: Any) -> np.ndarray:
-    return np.asarray(detached(tensor))
+    """The memory of an array or a PyTorch tensor on the host."""
+    if not (name := _type_name(tensor)).startswith(("bfloat", "float8")) or not hasattr(tensor, "detach"):
+        return np.asarray(detached(tensor))
+    torch = sys.modules["torch"]  # NumPy itself lacks these types, so PyTorch hands over only their bits
+    return tensor.detach().view(torch.int16 if name == "bfloat16" else torch.uint8).numpy().view(getattr(jnp, name))
+
+
+def _type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def on_its_device(tensor: Any) -> contextlib.AbstractContextManager[Any]:
+    """PyTorch exports a tensor only while its GPU is the current one."""
+    device = getattr(tensor, "device", None)
+    is_torch = type(device).__module__ == "torch" and getattr(device, "type", None) == "cuda"
+    return sys.modules["torch"].cuda.device(device) if is_torch else contextlib.nullcontext()

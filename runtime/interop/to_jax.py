@@ -12,14 +12,21 @@ import numpy as np
 from ...graph import Tensor
 from ...graph.errors import InputError, UnsupportedError, abridged
 from ...graph.io.loading import ModelSource, load
+from ...graph.ir import is_fixed
 from ...graph.parameters.analysis import analyze
 from ...graph.parameters.roles import PARAMETER
+from ...graph.traits import is_heavy
 from ...lowering import Program
+from ...lowering.specialize.static import specialize
 from ...lowering.tracing.context import NeedsValue, Trace, is_traced, tracing
+from ...passes import Pipeline
+from ..cache import Cache
+from ..compile.compiler import MAX_EXECUTABLES
 from ..devices import choose_device, target_for
 from ..dispatch.inputs import check_array, check_inputs
 from ..forks import refuse_after_fork
 from ..options import pipeline_for
+from ..platforms import platform_named
 
 
 def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[..., dict[str, Any]], dict[str, Any]]:
@@ -48,6 +55,20 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     params = {tensor.name: fixed.pop(tensor.name) for tensor in learned}
     declared = {tensor.name: tensor for tensor in program.model.graph.inputs}
 
+    tuned: Cache[Program] = Cache(MAX_EXECUTABLES)
+    is_tunable = not program.known_inputs and any(map(is_heavy, program.model.graph.nodes))
+
+    def tune(inputs: Mapping[str, Any]) -> Program:
+        """The passes that need neither the inputs' values nor a say in how XLA compiles."""
+        if (static := specialize(program, target, inputs, names)) is None:
+            return program
+        return Program(Pipeline(platform_named(target.platform).passes).run(static.model), static.model.initializers)
+
+    def program_for(inputs: Mapping[str, Any]) -> Program:
+        shapes = tuple(getattr(value, "shape", None) for value in inputs.values())
+        is_static = all(map(is_fixed, shapes)) and len(inputs) == len(program.model.required_inputs)
+        return tuned.get(shapes, tune, inputs) if is_tunable and is_static else program
+
     def apply(params: Mapping[str, Any], inputs: Mapping[str, Any], *, key: Any = None) -> dict[str, Any]:
         refuse_after_fork()
         if missing := [repr(tensor.name) for tensor in learned if tensor.name not in params]:
@@ -57,12 +78,10 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
             inputs = {name: _restored(declared.get(name), value) for name, value in inputs.items()}
         given = {t: _restored(t, params[t.name]) if was_cut else params[t.name] for t in learned}
         with tracing(Trace(target, _key_words(key) if program.is_random else None)):
-            weights = [
-                jnp.asarray(check_array(t, given[t], "parameter")) if t in given else fixed[t.name]
-                for t in program.weights
-            ]
+            weights = fixed | {t.name: jnp.asarray(check_array(t, value, "parameter")) for t, value in given.items()}
+            chosen = program_for(inputs := check_inputs(program.model.graph.inputs, inputs))
             try:
-                return program.outputs(program.evaluate(weights, check_inputs(program.model.graph.inputs, inputs)))
+                return chosen.outputs(chosen.evaluate([weights[tensor.name] for tensor in chosen.weights], inputs))
             except NeedsValue as need:
                 raise UnsupportedError(
                     f"{need.node.label} has a shape that depends on data, which JAX cannot trace; "

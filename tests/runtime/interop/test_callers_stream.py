@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import types
@@ -136,3 +137,34 @@ def test_results_are_written_into_host_arrays():
     ]:
         with pytest.raises(suture.SutureError, match=message):
             session({"x": x}, out=out)
+
+
+@pytest.mark.slow
+def test_results_are_written_into_a_bfloat16_tensor_of_pytorch():
+    torch = pytest.importorskip("torch")
+    session, y = suture.compile(parse(DOUBLE.replace("float", "bfloat16"))), torch.zeros(2, 3, dtype=torch.bfloat16)
+    session({"x": torch.full_like(y, 1.5)}, out={"y": y})
+    assert y.tolist() == [[3.0] * 3] * 2
+
+
+@pytest.mark.slow
+def test_a_tensor_on_a_second_gpu_is_exported_while_that_gpu_is_current(cuda, monkeypatch):
+    torch, current = pytest.importorskip("torch"), []
+
+    @contextlib.contextmanager
+    def switched(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    class OnSecond(Tensor):
+        device = torch.device("cuda:1")
+
+        def __dlpack__(self, *, stream):
+            self.exported_on = list(current)
+            return super().__dlpack__(stream=stream)
+
+    monkeypatch.setattr(torch.cuda, "device", switched)
+    x, y = OnSecond(cuda), OnSecond(cuda, address=1024)
+    Ordering(GPU, CALLER).run(model, {"x": x}, out={"y": y})
+    assert x.exported_on == y.exported_on == [1] and not current

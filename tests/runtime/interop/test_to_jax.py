@@ -132,3 +132,14 @@ def test_errors_name_their_cause():
         jax.jit(apply)(params, {"x": normal(3)})
     with pytest.raises(suture.SutureError, match="runs on the host"):
         suture.to_jax(parse("g (string[1] x) => (string[1] y) { y = StringConcat(x, x) }"))
+
+
+def test_a_convolution_is_tuned_under_the_callers_jit_and_keeps_its_derivatives():
+    text = "g (float[n, 8, 6, 6] x) => (float[n, 8, 6, 6] y) { h = Conv(x, w) y = Conv<pads = [1, 1, 1, 1]>(h, v) }"
+    model, x = parse(text, w=normal(8, 8, 1, 1), v=normal(8, 8, 3, 3)), normal(2, 8, 6, 6)
+    apply, params = suture.to_jax(model)
+    value, tangent = jax.jit(lambda x: jax.jvp(lambda x: apply(params, {"x": x})["y"], (x,), (x,)))(x)
+    for found in (value, tangent):  # it is linear
+        np.testing.assert_allclose(found, run_onnxruntime(model, {"x": x})["y"], rtol=1e-4, atol=1e-3)
+    if jax.default_backend() == "cpu":  # where a 1x1 convolution becomes a product
+        assert "dot_general" in str(jax.make_jaxpr(apply)(params, {"x": x}))
