@@ -61,7 +61,7 @@ class Session:
 
     def _run(self, inputs: Mapping[str, Any], on_host: bool = False) -> dict[str, jax.Array]:
         dispatcher, weights = self._binding.current
-        call = dispatcher.call(dispatcher.checked(inputs), self._warm)
+        call = dispatcher.call_for(inputs, self._warm)
         key = np.array(next(self._keys), np.uint32) if call.program.is_random else None
         return self._executor.run(call, weights, key, None, on_host, not on_host)
 

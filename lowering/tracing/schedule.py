@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -35,10 +34,6 @@ class Stretch:
     end: int
     weights: list[Tensor]
     reads: list[Tensor]
-
-    @functools.cached_property
-    def weight_names(self) -> list[str]:
-        return [tensor.name for tensor in self.weights]
 
     @property
     def is_whole(self) -> bool:

@@ -17,14 +17,18 @@ class Call:
     """A program, and what to feed it.
 
     Attributes:
+        is_static: Whether the program takes inputs of these types only, whatever their values.
         checks: Those of the program's checks that the host can make, if calls run ahead of it.
+        repeats: Whether all later inputs of these types get the same program, and are fed as they are.
         crop: Gives the program's outputs their true shapes, in place. With True, it leaves those on the host.
         unpadded: Makes the same call with no padding, whose errors give the caller's own sizes.
     """
 
     program: Program
     feed: Arrays
+    is_static: bool = False
     checks: HostChecks | None = None
+    repeats: bool = False
     crop: Callable[[dict[str, Any], bool], None] | None = None
     unpadded: Callable[[], Call] | None = None
 

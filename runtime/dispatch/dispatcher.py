@@ -26,7 +26,7 @@ from ..platforms import platform_named
 from .call import Arrays, Call, Warm
 from .executor import Executor
 from .history import History, Shapes, power_of_two
-from .inputs import check_inputs
+from .inputs import check_inputs, types_of
 from .ledger import Ledger, Sizes, envelope, fits
 from .tuning import Tuned, Tuner
 
@@ -88,6 +88,7 @@ class Dispatcher:
         if platform_named(target.platform).narrows_weights and target.precision in HALF_TYPES:
             NarrowWeights(variable).apply(model := model.copy())
         self.forward = forward = Program(model, variable)
+        self._last: tuple[Any, Call | None] = None, None
         self._history = history or History()
         has_mesh = executor.placement.mesh is not None
         self._tuner = Tuner(forward.model, executor.compiler, has_mesh, self._history, finish or Pipeline(), variable)
@@ -109,8 +110,15 @@ class Dispatcher:
         finish = self._tuner.finish
         return Program(finish.run(self.forward.model), self._tuner.variable) if finish.passes else self.forward
 
-    def checked(self, inputs: Any) -> Arrays:
-        return check_inputs(self._declared, inputs)
+    def call_for(self, given: Any, warm: Warm) -> Call:
+        """The call for a user's inputs. Arrays of the last call's types need no checking or choosing again."""
+        types, (last_types, last) = types_of(given), self._last
+        if last is not None and types == last_types:
+            return Call(last.program, given, True, last.checks)
+        call = self.call(inputs := check_inputs(self._declared, given), warm)
+        is_as_given = types and all(value is given.get(name) for name, value in inputs.items())
+        self._last = types, replace(call, feed={}) if is_as_given and call.repeats else None
+        return call
 
     def call(self, inputs: Arrays, warm: Warm | None = None) -> Call:
         """The call for checked inputs, which may be `jax.ShapeDtypeStruct`s.
@@ -232,7 +240,7 @@ class Dispatcher:
         if (variant := self._variant(ragged, capacities)) is None:
             return None
         padding, tuned = variant
-        call = tuned.call(_feed(ragged, padding), warm)
+        call = replace(tuned.call(_feed(ragged, padding), warm), repeats=False)
         call.crop = functools.partial(self._crop, padding, ragged.lengths)
         return call
 

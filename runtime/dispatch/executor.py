@@ -18,7 +18,7 @@ from ...graph.weights.handles import Weight
 from ...lowering import Program
 from ...lowering.tracing.context import Trace, current, is_known, tracing
 from ...lowering.tracing.interpreter import Body
-from ...lowering.tracing.pieces import Answers, trace_piece
+from ...lowering.tracing.pieces import Answers, Stop, trace_piece
 from ...lowering.tracing.program import Known, Verdicts, unwrap
 from ...lowering.tracing.schedule import Schedule
 from ..compile.compiler import Compiler, signature
@@ -84,10 +84,15 @@ class Executor:
         try:
             feed, is_checked = self.stage(call)
             with weights.stored.in_use() as stored:
-                arrays = weights.read_by(call.program, stored)
-                run = _Run(self, call.program, {**arrays, **changing} if changing else arrays)
-                outputs = run.outputs(feed, key)
-            verdicts = None if is_checked else run.verdicts
+                if (whole := weights.last_run) and whole.program is call.program and whole.stored is stored:
+                    outputs, verdicts = whole.again(self, feed, key)
+                else:
+                    arrays = weights.read_by(call.program, stored)
+                    run = _Run(self, call.program, {**arrays, **changing} if changing else arrays)
+                    outputs, verdicts = run.outputs(feed, key), run.verdicts
+                    if call.is_static and run.only_launch and not changing:
+                        weights.last_run = _Whole(call.program, stored, *run.only_launch)
+            verdicts = None if is_checked else verdicts
             if verdicts and not (may_fail_late and self.runs_ahead and all(map(_can_be_nan, outputs.values()))):
                 self.review(verdicts)
                 verdicts = None
@@ -146,19 +151,36 @@ def _spoiled(outputs: dict[str, Any], verdicts: Verdicts) -> dict[str, Any]:
     return {name: jnp.where(verdicts.all_hold(), value, jnp.nan) for name, value in outputs.items()}
 
 
+class _Whole:
+    """A static program that is one executable, with its weights listed. It halves the cost of a small call."""
+
+    def __init__(self, program: Program, stored: Any, stop: Stop, launch: tuple[Any, ...]) -> None:
+        self.program, self.stored, self._launch = program, stored, launch
+        self._inputs = [tensor.name for tensor in program.schedule.stretch(0).reads]
+        positions = {tensor: position for position, tensor in enumerate(stop.written)}
+        self._outputs = [(tensor.name, positions[tensor]) for tensor in program.model.graph.outputs]
+
+    def again(self, executor: Executor, feed: Arrays, key: Any) -> tuple[dict[str, Any], Verdicts | None]:
+        stop, results, _, table = executor.launch(*self._launch, [*map(feed.__getitem__, self._inputs)], key, {})
+        outputs = {name: results[position] for name, position in self._outputs}
+        return outputs, None if table is None else Verdicts(table, stop.messages)
+
+
 class _Run:
     """One call. Nothing that depends on its data outlives it, except as part of an executable's key.
 
     Attributes:
         verdicts: The checks of its last piece, which nobody has read.
+        only_launch: If one piece wrote every output: where it stopped, and its key, function and weights.
     """
 
-    __slots__ = ("_executor", "_pieces", "_weights", "program", "verdicts")
+    __slots__ = ("_executor", "_pieces", "_weights", "only_launch", "program", "verdicts")
 
     def __init__(self, executor: Executor, program: Program, weights: Arrays) -> None:
         self._executor, self.program, self._weights = executor, program, weights
         self._pieces: set[Any] = set()
         self.verdicts: Verdicts | None = None
+        self.only_launch: tuple[Stop, tuple[Any, ...]] | None = None
 
     def outputs(self, feed: Arrays, key: Any) -> dict[str, Any]:
         program = self.program
@@ -187,16 +209,17 @@ class _Run:
                 continue
             stretch = schedule.stretch(position)
             arguments = [values[tensor] for tensor in stretch.reads]
-            stop, results, questions, table = executor.launch(
+            launch = (
                 (stretch, *map(_type_of, arguments), signature(answers) if answers else None),
                 functools.partial(trace_piece, self.program, executor.compiler.target, stretch),
-                *([*map(self._weights.__getitem__, stretch.weight_names)], arguments, key, answers),
+                [self._weights[tensor.name] for tensor in stretch.weights],
             )
+            stop, results, questions, table = executor.launch(*launch, arguments, key, answers)
             values.update(zip(stop.written, results))
             position, needs_steps = stop.position, stop.needs_steps
             verdicts = None if table is None else Verdicts(table, stop.messages)
             if position == end and schedule is self.program.schedule and not self._pieces:
-                self.verdicts = verdicts
+                self.verdicts, self.only_launch = verdicts, (stop, launch) if schedule.writes_outputs else None
                 break
             self._pieces.add(stretch)
             executor.compiler.executables.reserve(_CALLS_KEPT * len(self._pieces))

@@ -34,6 +34,17 @@ def check_inputs(declared: Sequence[Tensor], feed: Mapping[str, Any]) -> dict[st
     return checked
 
 
+def types_of(feed: Any) -> dict[str, Any] | None:
+    """All that `check_inputs` looks at, if `feed` holds only NumPy and JAX arrays."""
+    try:
+        return {
+            name: (x.shape, x.dtype) if type(x) is np.ndarray else (x.aval, x.committed and x.format)
+            for name, x in feed.items()
+        }
+    except AttributeError:
+        return None
+
+
 def check_array(tensor: Tensor, value: Any, role: str = "input") -> Any:
     """`value` as a NumPy or JAX array of the dtype and shape that `tensor` declares, or as a container of such."""
     dtype = tensor.dtype

@@ -135,7 +135,7 @@ class Tuned:
 
     def call(self, inputs: Arrays, warm: Warm | None = None) -> Call:
         if self._planner is None:
-            return Call(self._program(()), inputs, self._checks)
+            return Call(self._program(()), inputs, True, self._checks, repeats=True)
         need = self._planner.need(inputs)
         if need is not None and self._tuner.is_deterministic:
             capacities = self._coarse(need.sizes)
@@ -155,7 +155,7 @@ class Tuned:
 
     def _call(self, capacities: Sizes, need: Any, inputs: Arrays) -> Call:
         feed = inputs if capacities == self._limits else {**inputs, **need.feed(capacities)}
-        return Call(self._program(capacities), feed, self._checks)
+        return Call(self._program(capacities), feed, True, self._checks)
 
     def _program(self, capacities: Sizes) -> Program:
         return self._programs.get(capacities, self._make_program, capacities)

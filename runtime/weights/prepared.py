@@ -25,10 +25,12 @@ class Arguments:
 
     Attributes:
         stored: The weights as the model has them. Its `in_use()` is a context that gives them by name.
+        last_run: What an executor has worked out for the program that it last ran on them.
     """
 
     def __init__(self, stored: Any) -> None:
         self.stored = stored
+        self.last_run: Any = None
         self._read: weakref.WeakKeyDictionary[Program, tuple[Any, Mapping[str, Any]]] = weakref.WeakKeyDictionary()
 
     def read_by(self, program: Program, arrays: Mapping[str, Any]) -> Mapping[str, Any]:

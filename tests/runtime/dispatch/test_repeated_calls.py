@@ -1,4 +1,4 @@
-"""A session repeats its last call by a shortcut, which must check and notice all that the long way does."""
+"""A session repeats its last call without choosing again, which must check and notice all that the long way does."""
 
 import jax.numpy as jnp
 import numpy as np
