@@ -33,6 +33,7 @@ def _report(path: str) -> Report:
     from ..graph.parameters.analysis import analyze
     from ..graph.parameters.module_paths import weight_path
     from ..graph.parameters.roles import PARAMETER
+    from ..graph.parameters.torch_record import TorchRecord
     from ..lowering.tracing.analysis import host_nodes, unsupported_nodes
 
     def described(tensor: Tensor) -> Report:
@@ -56,12 +57,17 @@ def _report(path: str) -> Report:
     findings = analyze(restored := model.copy())
     stored = model.initializers
 
+    record = TorchRecord(restored)
+
+    def module_name(tensor: Constant) -> str | None:
+        return next((name for name in record.sources(tensor) if name != tensor.name), None) or weight_path(tensor)
+
     def weight(tensor: Constant) -> Report:
         finding = findings.get(tensor.name)
         is_learned = finding is not None and finding.role == PARAMETER and bool(tensor.outputs)
         return (
             {**described(tensor), "size": tensor.weight.size, "bytes": tensor.weight.nbytes}
-            | {"parameter": is_learned, "path": weight_path(tensor)}
+            | {"parameter": is_learned, "path": module_name(tensor)}
             | {"role": finding.role if finding else "constant", "evidence": finding.evidence if finding else "no float"}
         )
 

@@ -88,11 +88,13 @@ def _holds_floats(tensor: Tensor) -> bool:
 
 
 def _name_apart(work: Restoration) -> None:
-    """The branches of an If may each have a weight of the same name."""
-    inner = [tensor for graph in list(work.model.graph.walk())[1:] for tensor in graph.initializers]
+    """The branches of an If may each have a weight of the same name. All of them get new ones."""
+    inner = list(work.model.graph.walk())[1:]
     counts = _name_counts(work.model) if inner else {}
-    for tensor in inner:
-        if counts[tensor.name] > 1 and tensor.name not in work.kept and dtypes.is_float(tensor.dtype):
+    in_nodes = weights_in_nodes(work.model) if inner else {}
+    for tensor in (tensor for graph in inner for tensor in graph.defined()):
+        is_weight = tensor in in_nodes or (isinstance(tensor, Constant) and dtypes.is_float(tensor.dtype))
+        if is_weight and counts[tensor.name] > 1 and tensor.name not in work.kept:
             note, tensor.name = f"one of several that are named {tensor.name}", work.fresh(tensor.name)
             work.note(tensor, note)
 

@@ -30,6 +30,7 @@ _SETTINGS = {
     "com.microsoft.GatherBlockQuantized": (2, 3),
     "com.microsoft.GroupQueryAttention": (7, 8),
     "com.microsoft.MatMulNBits": (2, 3),
+    "com.microsoft.QAttention": (3, 4),
     "com.microsoft.RotaryEmbedding": (2, 3),
 } | dict.fromkeys(
     (
@@ -65,6 +66,8 @@ def fixed_table(value: Constant, computing: list[Use]) -> str | None:
             return "an input's mean or deviation"
         if tables.is_mask(value, multiplies="Add" not in kinds):
             return "a mask"
+        if kinds == {"Mul"} and _is_vector(value) and tables.is_window(value):
+            return "a window"
     if kinds <= LAYERS and all(_leads_to_logarithm(node) for node, _ in computing):
         return "a filter bank" if tables.is_filter_bank(value) else _fourier_basis(value, computing)
     return _fourier_basis(value, computing)
@@ -84,6 +87,8 @@ def _is_setting(node: Node, position: int) -> bool:
         return position == 0
     if node.kind == "Mul" and "DynamicQuantizeLinear" in _producer_kinds(node):
         return True  # the scale of a quantized weight
+    if node.kind.startswith(("com.microsoft.QLinear", "com.microsoft.QGemm")):
+        return True
     return position in _SETTINGS.get(node.kind, ())
 
 

@@ -18,6 +18,9 @@ _SUMS = {"add", "rsub", "sub"}
 _PARTS = {"chunk", "getitem", "narrow", "select", "slice", "split", "split_with_sizes", "unbind"}
 _MOVES = _PARTS | {"alias", "cat", "clone", "flatten", "flip", "neg", "permute", "reshape", "roll", "squeeze", "stack"}
 _MOVES |= {"_to_copy", "_unsafe_view", "contiguous", "t", "to", "transpose", "type_as", "unsqueeze", "val", "view"}
+# Those that leave no node behind, and those that may lead from a parameter to an operand.
+NO_OPS = {"_to_copy", "alias", "clone", "contiguous", "detach", "expand", "slice", "to", "type_as", "view"}
+FOLDABLE = _MOVES | _SUMS | _REPEATS | _LOOKUPS | INVERTIBLE.keys()
 CREATIONS = {"arange", "full", "ones", "scalar_tensor_default", "zeros"}
 CREATIONS |= {
     f"{prefix}{name}{suffix}" for name in ("full", "ones", "zeros") for prefix, suffix in (("new_", ""), ("", "_like"))

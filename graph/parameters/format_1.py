@@ -54,9 +54,8 @@ def _add_copy(model: Model, tensor: Constant, name: str) -> Constant:
 
 def _replace_aliases(model: Model) -> None:
     def replace(b: Builder, node: Node) -> Tensor | None:
-        alias = node.outputs[0]
-        is_read = is_exporters_alias(node) and alias.outputs and alias not in model.graph.outputs
-        return _add_copy(model, node.inputs[0], alias.name) if is_read else None
+        is_read = is_exporters_alias(node) and node.outputs[0].outputs and node.outputs[0] not in model.graph.outputs
+        return _add_copy(model, node.inputs[0], node.outputs[0].name) if is_read else None
 
     rewrite(model, replace)
 

@@ -8,7 +8,7 @@ from .. import dtypes
 from ..ir import Constant, Model, Node, Tensor
 from . import tables
 from .fixed_constants import NORMS, RECURRENT, layer_weight
-from .folds import CREATIONS
+from .folds import CREATIONS, FOLDABLE, NO_OPS
 from .module_paths import DERIVED, Use, module_path, origin, path_of_use, reads, uses
 from .restoring import Restoration
 from .torch_record import FOLDED_FROM, LITERAL, argument, call_of, function_of
@@ -140,8 +140,7 @@ class _RecordedSplit:
         """The name of the module's tensor that this operand is. `LITERAL` stands for any constant."""
         own, value = self._own(tensor), argument(node, position)
         if value is None:
-            is_bias = node.kind in RECURRENT and position == 3 and own and not is_first and tables.is_uniform(tensor)
-            return self._recurrent_bias(tensor, node) or own if is_bias else own
+            return self._guess_owner(tensor, node, position, is_first)
         if value in self._record.targets:
             return self._record.targets[value]
         if value == LITERAL or function_of(value) in CREATIONS:
@@ -149,14 +148,38 @@ class _RecordedSplit:
         if (tensor, value) not in self._values:
             module = module_path(node) or ""
             called, untraced = self._called[tensor, module], self._untraced[module]
-            if is_first or not (own or tables.is_uniform(tensor)):
-                called.append(own)
+            is_named, function = tensor.name in self._record.is_parameter, function_of(value)
+            may_be_own = function in NO_OPS if is_named else is_first
+            if (may_be_own and not (is_named and untraced)) or not (own or tables.is_uniform(tensor)):
+                called.append(owner := own)
+            elif function not in FOLDABLE:
+                owner = LITERAL if is_named or tensor.weight.size == 1 else own
             elif untraced:
-                called.append(untraced.popleft())
+                called.append(owner := untraced.popleft())
             elif called:  # the module runs again
                 called.rotate(-1)
-            self._values[tensor, value] = called[-1] if called else own
+                owner = called[-1]
+            else:
+                owner = LITERAL if is_named else own
+            self._values[tensor, value] = owner
         return self._values[tensor, value]
+
+    def _guess_owner(self, tensor: Constant, node: Node, position: int, is_first: bool) -> str:
+        """For an operand of one of the several nodes that a call became."""
+        own, (function, given) = self._own(tensor), call_of(node)
+        if node.kind in RECURRENT:
+            is_bias = position == 3 and own and not is_first and tables.is_uniform(tensor)
+            return (self._recurrent_bias(tensor, node) or own) if is_bias else own
+        passed = [
+            self._record.targets[name]
+            for name in re.findall(r"%(\w+)", " ".join(given))
+            if name in self._record.targets
+        ]
+        if not function or own in passed or tensor.name not in self._record.is_parameter:
+            return own
+        if tensor.weight.size == 1 and node.kind != function.capitalize():
+            return LITERAL  # such as the half in a Gelu
+        return passed[0] if len(passed) == 1 else own
 
     def _recurrent_bias(self, tensor: Constant, node: Node) -> str:
         """A recurrent node's bias goes with its weight, which is seldom equal to another."""

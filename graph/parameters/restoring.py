@@ -31,7 +31,7 @@ class Restoration:
         self.guesses: dict[str, str] = {}
         self.touched: set[str] = set()
         self._is_stale = False
-        self._interface = {*model.graph.inputs, *(tensor for graph in model.graph.walk() for tensor in graph.outputs)}
+        self._results = {tensor for graph in model.graph.walk() for tensor in graph.outputs}
 
     @functools.cached_property
     def modules(self) -> Modules:
@@ -53,7 +53,7 @@ class Restoration:
         return self._root.names.fresh(name)
 
     def may_replace(self, tensor: Tensor) -> bool:
-        return tensor.name not in self.kept and tensor not in self._interface
+        return tensor.name not in self.kept and tensor not in self._results
 
     def add(self, name: str, weight: Weight, note: str, *related: str) -> Constant:
         """A new initializer. No bytes are copied."""
@@ -86,5 +86,6 @@ class Restoration:
         for graph in list(self.model.graph.walk()):
             graph.nodes = [node for node in graph.nodes if replacements.keys().isdisjoint(node.outputs)]
             graph.initializers = [tensor for tensor in graph.initializers if tensor not in replacements]
+        self.model.graph.inputs = [tensor for tensor in self.model.graph.inputs if tensor not in replacements]
         self.model.graph.nodes[:0] = nodes
         replace_everywhere(self.model, dict(replacements))

@@ -70,7 +70,8 @@ def weights_in_nodes(model: Model, judge: "_Judge | None" = None) -> dict[Tensor
         if node.kind != "Constant" or (tensor := node.outputs[0]) in results:
             continue
         value = Constant.from_attributes(node.attrs)
-        is_code = judge.record.is_torch and not judge.record.sources(tensor) and not is_frozen
+        is_state = is_frozen or judge.record.sources(tensor) or _LAYER_NAME.search(tensor.name)
+        is_code = judge.record.is_torch and not is_state
         if dtypes.is_float(value.dtype) and tensor.outputs and not is_code:
             found[tensor] = judge.role(tensor, value, trusts_name=not is_frozen)
     learned = [tensor for tensor, finding in found.items() if finding.role == PARAMETER]

@@ -9,8 +9,9 @@ import numpy as np
 from .. import dtypes
 from ..errors import OptionError, suggestion
 from ..ir import Constant, Model, Tensor
-from .module_paths import uses, weight_path
+from .module_paths import path_of_use, uses, weight_path
 from .roles import PARAMETER, find_roles
+from .torch_record import TorchRecord
 
 Item = TypeVar("Item")
 Patterns = str | Iterable[str]
@@ -42,6 +43,17 @@ def aliases(tensor: Tensor) -> list[str]:
     return [tensor.name, *filter(None, [weight_path(tensor)]), *readers]
 
 
+def known_as(model: Model, tensors: Iterable[Constant]) -> dict[Tensor, list[str]]:
+    """The `aliases` of each, with the parameters that it was folded from and the layers that it is tied to."""
+    record = TorchRecord(model)
+
+    def layers(tensor: Constant) -> Iterable[str | None]:
+        is_layers = tensor.name.endswith(".weight") and len(tensor.shape) == 2
+        return (path_of_use(*use) for use in uses(tensor) if is_layers and use[0].kind in ("Gather", "Gemm", "MatMul"))
+
+    return {tensor: [*aliases(tensor), *record.sources(tensor), *filter(None, layers(tensor))] for tensor in tensors}
+
+
 def matching(pattern: str, candidates: Mapping[Item, Sequence[str]]) -> list[Item]:
     """The candidates with a name that `pattern` matches: exactly, else as a glob, else as whole parts of a path."""
     tests = (
@@ -65,23 +77,23 @@ def as_patterns(patterns: Patterns) -> list[str]:
 
 
 def select(
-    model: Model, patterns: Patterns, *, inputs: bool = False, among: Sequence[Constant] | None = None
+    model: Model, patterns: Patterns, *, inputs: bool = False, among: Mapping[Tensor, list[str]] | None = None
 ) -> list[Tensor]:
     """The tensors that `patterns` name, in the order of the patterns and then of the file.
 
     An exact name wins, and may name any initializer. Other patterns match parameters, by any of their `aliases`. With
-    `inputs`, both also match float inputs, except that "*" always means the parameters. `among` lists the parameters,
-    if they are known already.
+    `inputs`, both also match float inputs, except that "*" always means the parameters. `among` has the parameters and
+    their names, if they are known already.
     """
     named: dict[str, Tensor] = {**model.initializers}
     if inputs:
         named |= {tensor.name: tensor for tensor in model.required_inputs}
     patterns = as_patterns(patterns)
-    learned: list[Tensor] = []
-    if not all(pattern in named for pattern in patterns):
-        learned += parameters(model) if among is None else among
+    if among is None:
+        among = {} if all(pattern in named for pattern in patterns) else known_as(model, parameters(model))
+    learned = list(among)
     fed = [tensor for tensor in model.required_inputs if inputs and dtypes.is_float(tensor.dtype)]
-    candidates = {tensor: aliases(tensor) for tensor in learned + fed}
+    candidates = {**among, **{tensor: [tensor.name] for tensor in fed}}
     selected: list[Tensor] = []
     for pattern in patterns:
         matches = [named[pattern]] if pattern in named else learned if pattern == "*" else matching(pattern, candidates)

@@ -10,7 +10,7 @@ from .analysis import restore
 from .format_1 import Format1
 from .merged import is_exporters_alias, shared_candidates
 from .module_paths import path_of_use, reads
-from .ties import find_copies, lookalikes
+from .ties import find_copies, lookalikes, repeated_calls
 from .torch_record import TorchRecord, argument, call_of
 
 # For a stored tensor's name: the supplied name that holds its values, and whether they are to be transposed.
@@ -23,7 +23,8 @@ def plain_names(model: Model) -> frozenset[str]:
     """The initializers that stand for one tensor and have no copy, whatever their values. `model` must not change."""
     if model not in _plain:
         record = TorchRecord(model)
-        entangled = [tensor for group in lookalikes(model, record) for tensor in group] + shared_candidates(model)
+        entangled = [tensor for group in (*lookalikes(model, record), *repeated_calls(model)) for tensor in group]
+        entangled += shared_candidates(model)
         entangled += [node.inputs[0] for node in model.graph.all_nodes() if is_exporters_alias(node)]
         folded = {name for tensor in model.initializers.values() for name in record.folded_from(tensor) or ()}
         may_have_twins = record.is_parameter.keys() if record.untraced() else set()
@@ -49,7 +50,7 @@ def prepare_swap(model: Model, names: Collection[str], may_be_format_1: bool) ->
                 f"{source!r} cannot be replaced, since the exporter folded it into {name!r}; replace that, or export "
                 "the model with optimize=False"
             )
-    return {name: source for name, source in sources.items() if name not in names}
+    return sources
 
 
 def _as_format_1(model: Model, names: Collection[str], restored: Model) -> Model | None:
@@ -73,7 +74,8 @@ def _tied(model: Model, record: TorchRecord, names: Collection[str]) -> Sources:
         tables = [path for path in _paths(original, "Gather") if path not in stored]
         if own := first([*tables, original.name, *heads]):
             sources[original.name] = own, False
-            sources[copy.name] = first([*heads, own]) or own, is_transposed
+            if copy.name not in names:
+                sources[copy.name] = first([*heads, own]) or own, is_transposed
     return sources
 
 
@@ -92,5 +94,5 @@ def _transposed(model: Model, record: TorchRecord, names: Collection[str]) -> So
         passed = {(use[0].kind, record.targets.get(argument(*use) or "")) for use in reads(tensor)}
         if len(passed) == 1 and (only := passed.pop())[0] == "MatMul" and only[1] in names:
             is_linear = all(call_of(node)[0] == "linear" for node in tensor.outputs)
-            sources |= {name: (str(only[1]), True)} if is_linear and name != only[1] else {}
+            sources |= {name: (str(only[1]), True)} if is_linear and name not in names else {}
     return sources

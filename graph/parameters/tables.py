@@ -59,6 +59,15 @@ def is_sinusoid(tensor: Constant) -> bool:
     return len(inner) > 1 and np.allclose(outer, factor * inner, rtol=0, atol=tolerance)
 
 
+def is_window(vector: Constant) -> bool:
+    """Whether it rises to its middle and falls again in the same way."""
+    if not 2 * _ROWS <= vector.weight.size <= _SAMPLE:
+        return False
+    values = leading(vector, _SAMPLE)
+    is_symmetric = any(np.allclose(part, part[::-1], atol=1e-6) for part in (values, values[1:]))
+    return bool(is_symmetric and 0 <= values[0] < values[len(values) // 2] / 2)
+
+
 def is_filter_bank(tensor: Constant) -> bool:
     """Whether it is a matrix of bands: nothing negative, and mostly zero."""
     if sum(size > 1 for size in tensor.shape) != 2 or (leading(tensor, _SAMPLE) < 0).any():

@@ -9,6 +9,7 @@ from ..ir import Constant, Model, Tensor
 from ..weights.equality import DistinctWeights, are_equal
 from ..weights.handles import TransposedWeight, Weight
 from . import tables
+from .module_paths import Modules, module_path, reads
 from .restoring import Restoration
 from .torch_record import TorchRecord
 
@@ -31,10 +32,12 @@ def tie(work: Restoration) -> None:
 def find_copies(model: Model, record: TorchRecord) -> Copies:
     """An exporter folds a Linear layer's transpose for each call, and so for an output layer tied to an embedding."""
     copies: Copies = {}
+    for first, *others in repeated_calls(model):
+        copies |= {other: (first, False) for other in others if are_equal(first.weight, other.weight)}
     for group in lookalikes(model, record):
         distinct = DistinctWeights()
         owners: dict[Weight, Constant] = {}
-        for tensor in group:
+        for tensor in (tensor for tensor in group if tensor not in copies):
             is_recorded, is_derived = bool(record.sources(tensor)), _is_derived(record, tensor)
             if is_recorded and (equal := distinct.find(tensor.weight)):
                 copies[tensor] = owners[equal], False
@@ -42,7 +45,24 @@ def find_copies(model: Model, record: TorchRecord) -> Copies:
                 copies[tensor] = owners[mirrored], True
             elif is_recorded or not is_derived:
                 owners.setdefault(distinct.add(tensor.weight), tensor)
-    return copies
+    return {copy: _root(copies, *original) for copy, original in copies.items()}
+
+
+def _root(copies: Copies, tensor: Constant, is_transposed: bool) -> tuple[Constant, bool]:
+    original, is_mirrored = copies.get(tensor, (tensor, False))
+    return original, is_transposed != is_mirrored
+
+
+def repeated_calls(model: Model) -> list[list[Constant]]:
+    """The weights that TorchScript folded for each call of one module. It does not merge those that are inputs too."""
+    inputs = [t for t in model.graph.inputs if isinstance(t, Constant) and t.name.startswith("onnx::") and t.outputs]
+    modules = Modules(model) if inputs else None
+    groups: dict[Hashable, list[Constant]] = defaultdict(list)
+    for tensor in inputs:
+        node, position = reads(tensor)[0]
+        if modules and module_path(node):
+            groups[modules.of(node), node.name.rpartition("/")[2], position].append(tensor)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def lookalikes(model: Model, record: TorchRecord) -> list[list[Constant]]:

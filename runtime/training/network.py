@@ -16,7 +16,7 @@ from ...graph.parameters.guesses import report
 from ...graph.parameters.module_paths import origin, uses
 from ...graph.parameters.padding_rows import PADDING_ROW, padding_row
 from ...graph.parameters.roles import PARAMETER, STATISTIC, Finding
-from ...graph.parameters.selection import Patterns, as_patterns, select
+from ...graph.parameters.selection import Patterns, aliases, as_patterns, known_as, select
 from ...graph.parameters.ties import find_copies
 from ...graph.parameters.torch_record import TorchRecord
 from ...graph.weights.aliases import unshare
@@ -100,12 +100,15 @@ class Network:
         self.guesses = report(findings, trained, is_default, named | kept)
         self.batches = Batches(lambda: self.inference, self.training.graph.inputs)
 
-    def _find_parameters(self, findings: Mapping[str, Finding]) -> list[Constant]:
+    def _find_parameters(self, findings: Mapping[str, Finding]) -> dict[Tensor, list[str]]:
+        """Each with the names that a pattern may match."""
         if self.format_1:
-            return self.format_1.candidates(self.source)
+            return {tensor: aliases(tensor) for tensor in self.format_1.candidates(self.source)}
         added = set(adapters(self.source))
         learned = {name for name, finding in findings.items() if finding.role == PARAMETER}
-        return [tensor for name, tensor in self.source.initializers.items() if name in learned or tensor in added]
+        return known_as(
+            self.source, (t for name, t in self.source.initializers.items() if name in learned or t in added)
+        )
 
     def _select(self, trainable: Patterns | None, frozen: set[str]) -> list[Constant]:
         if trainable is None:

@@ -106,6 +106,21 @@ def gated():
     return Net(forward, first=nn.Linear(5, 8), second=nn.Linear(8, 8), head=nn.Linear(8, 2), **learned), floats(3, 5)
 
 
+def coincidences():
+    """Scalars that equal literals in the code, a weight shared by two layers, and equal gains."""
+
+    def forward(s, x):
+        h = nn.functional.gelu(s.first(x) * 0.5, approximate="tanh") * s.half_gain
+        h = nn.functional.scaled_dot_product_attention(h, h, h) ** 2 * s.two + s.second(h) * s.gains[0].view(1, 1, 8)
+        return s.head((s.third(h.tanh()) * s.gains[1].view(1, 1, 8) + s.mixer.sigmoid() * h).mean(1))
+
+    parts = {"first": nn.Linear(5, 8), "second": nn.Linear(8, 8), "third": nn.Linear(8, 8), "head": nn.Linear(8, 2)}
+    parts["third"].weight = parts["second"].weight
+    values = {"half_gain": torch.tensor(0.5), "two": torch.tensor(2.0), "mixer": torch.zeros(8)}
+    parts |= {name: nn.Parameter(value) for name, value in values.items()}
+    return Net(forward, gains=nn.ParameterList(torch.ones(8) for _ in range(2)), **parts), floats(3, 5)
+
+
 def bag_of_words():
     def forward(s, ids, mask):
         return s.head(s.words(ids).mean(1).tanh() * mask[:, :1])
@@ -148,6 +163,11 @@ ARCHITECTURES = {
         *(nn.ConvTranspose2d(4, 2, 2), nn.Flatten(), nn.Linear(50, 2)),
     ),
     "conv_batch_norm": lambda: layers(nn.Conv2d(3, 4, 5), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(64, 2)),
+    "live_batch_norm": lambda: layers(
+        *(nn.Conv2d(3, 4, 5), nn.Tanh(), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 4), nn.Tanh()),
+        *(nn.BatchNorm1d(4, affine=False, momentum=0.3), nn.Linear(4, 2)),
+    ),
+    "coincidences": coincidences,
     "bert": lambda: encoder("bert"),
     "albert": lambda: encoder("albert", embedding_size=4),
     "gpt2": lambda: decoder("gpt2"),
@@ -191,13 +211,17 @@ def build(name, perturbed):
     return module.eval(), inputs
 
 
-def export(name, exporter, perturbed):
-    """The path of an export with the exporter's defaults."""
+def export(name, exporter, perturbed, dynamic=False):
+    """The path of an export with the exporter's defaults, or with a `dynamic` batch size."""
 
     def write(path):
         module, inputs = build(name, perturbed)
         options = {"input_names": list(inputs), "output_names": ["logits"], "dynamo": exporter == "dynamo"}
+        if dynamic and exporter == "dynamo":
+            options["dynamic_shapes"] = (tuple({0: "batch"} for _ in inputs),)
+        elif dynamic:
+            options["dynamic_axes"] = {key: {0: "batch"} for key in inputs}
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(module, tuple(inputs.values()), path, verbose=False, **options)
 
-    return cached(f"tiny-{name}-{exporter}-{'perturbed' if perturbed else 'fresh'}", write)
+    return cached(f"tiny-{name}-{exporter}-{'perturbed' if perturbed else 'fresh'}{'-dynamic' * dynamic}", write)

@@ -13,9 +13,9 @@ from tests.support import run_onnxruntime
 
 pytestmark = pytest.mark.slow
 
-NAMES = """albert bag_of_words bart bert bloom conv_batch_norm deberta distilbert electra gated gemma gpt2 gpt_neox
-group_norm gru llama lstm mpnet opt poolformer qwen2 rnn roberta siamese spectrogram swin t5 timm_convnext timm_mixer
-timm_vit transformer vit whisper""".split()  # noqa: SIM905
+NAMES = """albert bag_of_words bart bert bloom coincidences conv_batch_norm deberta distilbert electra gated gemma gpt2
+gpt_neox group_norm gru live_batch_norm llama lstm mpnet opt poolformer qwen2 rnn roberta siamese spectrogram swin t5
+timm_convnext timm_mixer timm_vit transformer vit whisper""".split()  # noqa: SIM905
 
 # The exports that lost the answer: the cause, and what the user is told.
 _FOLDED_NORM = "in eval mode the BatchNormalization is folded into the Conv", "BatchNormalization .* folded into it"
@@ -35,11 +35,13 @@ def train_in_pytorch(module, inputs, labels):
     import torch
 
     optimizer = torch.optim.SGD(module.parameters(), RATE)
+    for layer in module.modules():  # the export has no Dropout
+        layer.training = isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)
     for _ in range(STEPS):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(module(*inputs.values()), torch.from_numpy(labels)).backward()
         optimizer.step()
-    return module(*inputs.values()).detach().numpy()
+    return module.eval()(*inputs.values()).detach().numpy()
 
 
 def test_every_architecture_is_listed():
@@ -52,9 +54,19 @@ def test_every_architecture_is_listed():
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 @pytest.mark.parametrize("name", NAMES)
 def test_default_steps_equal_pytorchs(name, exporter, perturbed, tmp_path):
+    compare(name, exporter, perturbed, tmp_path)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize("name", ["bert", "live_batch_norm", "timm_vit"])
+def test_with_a_dynamic_batch_size(name, exporter, tmp_path):
+    compare(name, exporter, False, tmp_path, dynamic=True)
+
+
+def compare(name, exporter, perturbed, tmp_path, dynamic=False):
     from tests.end_to_end import architectures
 
-    path = architectures.export(name, exporter, perturbed)
+    path = architectures.export(name, exporter, perturbed, dynamic)
     module, inputs = architectures.build(name, perturbed)
     feed, labels = {key: value.numpy() for key, value in inputs.items()}, np.arange(architectures.BATCH) % 2
     before, expected = run_onnxruntime(path, feed)["logits"], train_in_pytorch(module, inputs, labels)

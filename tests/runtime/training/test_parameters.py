@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import onnx
@@ -7,6 +9,7 @@ import pytest
 import suture
 from suture.graph.parameters.module_paths import weight_path
 from suture.graph.parameters.selection import parameters, select
+from suture.runtime.weights.overrides import with_initializers
 from tests.runtime.training.models import assert_close, batch, classifier
 from tests.support import normal, parse, run_onnxruntime
 
@@ -154,3 +157,63 @@ def test_a_folded_output_layer_is_tied_unless_it_is_named():
     for tied in (model, suture.passes.Pipeline("tie").run(model)):
         found = suture.Trainer(tied).compute_gradients(*example)
         assert_close(found, {"table": apart["table"] + apart["out"].T, "mix": apart["mix"]})
+
+
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_a_layer_that_is_called_twice_is_one_parameter(is_merged):
+    first, second = '"onnx::MatMul_5"', '"onnx::MatMul_6"'
+    inputs = "" if is_merged else f", float[4, 4] {first}, float[4, 4] {second}"
+    model = parse(
+        f"""net (float[n, 4] x{inputs}) => (float[n, 4] y) {{
+            {f"[Identity_0] {second} = Identity({first})" * is_merged}
+            ["/fc/MatMul"] h = MatMul(x, {first})
+            ["/fc_1/MatMul"] y = MatMul(h, {second})
+        }}""",
+        **{name.strip('"'): normal(4, 4) for name in (first, second)[: 2 - is_merged]},
+    )
+    x, trainer = normal(3, 4), suture.Trainer(model, "mse")
+    expected = jax.grad(lambda w: ((x @ w @ w - x) ** 2).mean())(normal(4, 4))
+    assert_close(trainer.compute_gradients({"x": x}, x), {"onnx::MatMul_5": expected}, 1e-4)
+    swapped = with_initializers(suture.load(model), {"onnx::MatMul_5": 2 * np.eye(4, dtype=f32)})
+    assert_close(run_onnxruntime(swapped, {"x": x}), {"y": 4 * x})
+
+
+def test_weights_in_nodes_and_in_branches_train_and_are_saved(tmp_path):
+    model = parse(
+        """net (float[n, 2] x, bool wide) => (float[n, 2] y) {
+            last = Constant<value = float[2, 2] {0.3, -1.2, 0.7, 2.1}>()
+            h = If(wide) <
+                then_branch = one () => (float[n, 2] a) {
+                    w = Constant<value = float[2, 2] {1, 2, 3, 4}>()
+                    a = MatMul(x, w)
+                },
+                else_branch = other () => (float[n, 2] b) <float[2, 2] w = {0.5, 0, 1, -1}> { b = MatMul(x, w) }
+            >
+            y = MatMul(h, last)
+        }"""
+    )
+    trainer, x = suture.Trainer(model, "mse", optax.sgd(0.1)), normal(3, 2)
+    before, feed = trainer.parameters, {"x": x, "wide": np.array(False)}
+    inner = next(name for name, value in before.items() if value[0, 0] == 0.5)
+    expected = jax.grad(lambda p: ((x @ p[inner] @ p["last"] - x) ** 2).mean())(before)
+    trainer.step(feed, x)
+    assert len(before) == 3
+    assert_close(trainer.parameters, {name: before[name] - 0.1 * expected[name] for name in before})
+    trainer.save_parameters(saved := tmp_path / "tuned.safetensors")
+    for wide in (False, True):
+        feed["wide"] = np.array(wide)
+        assert_close(suture.compile(model, initializers=saved)(feed), run_onnxruntime(trainer.to_model(), feed))
+
+
+def test_what_the_export_left_open_is_said_once_until_the_user_decides():
+    model = parse(
+        'net (float[n, 2, 3] x) => (float[n, 2, 3] y) { h = Conv(x, "onnx::Conv_9") y = Add(h, offset) }',
+        **{"onnx::Conv_9": normal(2, 2, 1), "offset": normal(2, 3)},
+    )
+    with pytest.warns(
+        suture.TrainingWarning, match=r"(?s)'onnx::Conv_9'.*folded into it.*'offset'.*or a buffer"
+    ) as told:
+        assert list(suture.Trainer(model, "mse").parameters) == ["onnx::Conv_9", "offset"]
+    assert len(told) == 1
+    with warnings.catch_warnings(action="error"):
+        suture.Trainer(model, "mse", trainable="onnx::Conv_9", frozen="offset")
