@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from .runtime.session import Session
     from .runtime.session import Session as compile
     from .runtime.training.dataset import Dataset
-    from .runtime.training.loop import count_steps, fit
+    from .runtime.training.epochs import count_steps
+    from .runtime.training.loop import fit
     from .runtime.training.recipe import TrainingWarning
     from .runtime.training.trainer import Trainer
     from .runtime.weights.store import weight_memory
@@ -63,7 +64,7 @@ _HOMES = {
     "Model": "graph:Model",
     "Options": "runtime.options:Options",
     "metrics": "metrics:",
-    "count_steps": "runtime.training.loop:count_steps",
+    "count_steps": "runtime.training.epochs:count_steps",
     "Session": "runtime.session:Session",
     "SutureError": "graph.errors:SutureError",
     "Trainer": "runtime.training.trainer:Trainer",

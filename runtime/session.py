@@ -13,6 +13,7 @@ from ..graph.stream_plan import check_plan
 from .compile.rehearsal import Rehearsal
 from .compile.shapes import Shapes, abstract_inputs
 from .dispatch.call import Call
+from .forks import refuse_after_fork
 from .interop.callers_stream import Ordering
 from .interop.descriptions import ValueDescription
 from .options import Options, executor_for, pipeline_for
@@ -93,16 +94,19 @@ class Session:
         Example:
             session.prepare({"batch": 1, "sequence": 512}, {"batch": 32, "sequence": 512}, up_to=True)
         """
+        refuse_after_fork()
         for each in shapes:
             self._warm(self._binding.current[0].prepare(abstract_inputs(self._binding.model, each), up_to))
 
     def wait(self) -> None:
         """Waits for this thread's last call, and raises if it failed. It also waits for a compile in the background."""
+        refuse_after_fork()
         self._executor.wait()
         self._binding.current[0].wait()
 
     def update_initializers(self, initializers: Supplied) -> None:
         """Swaps the named weights for copies of these, with no compile. A call in flight ends on the old ones."""
+        refuse_after_fork()
         self._binding.update(initializers)
 
     def get_inputs(self) -> list[ValueDescription]:

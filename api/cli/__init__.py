@@ -27,4 +27,4 @@ def main() -> None:
 
         if not isinstance(error, SutureError):
             raise
-        sys.exit(f"error: {error}")
+        sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))

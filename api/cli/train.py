@@ -92,7 +92,8 @@ def train(
     from ..runtime.strict_json import strict_json
     from ..runtime.training import metrics as measures
     from ..runtime.training.checkpoint import checkpoint_file, claimed_checkpoint
-    from ..runtime.training.loop import count_steps, fit
+    from ..runtime.training.epochs import count_steps
+    from ..runtime.training.loop import fit
     from ..runtime.training.optimizers import named_optimizer
     from ..runtime.training.trainer import Trainer
     from .destinations import check_destinations, files_of
@@ -146,6 +147,14 @@ def train(
         shard=shard or (),
         **modes,
     )
+    if held_out:
+        trainer.check(held_out, batch_size)
+
+    def finish() -> None:
+        if output:
+            trainer.export(output, merge=merge)
+        if save_parameters:
+            trainer.save_parameters(save_parameters)
 
     def evaluate() -> dict[str, float]:
         assert held_out
@@ -172,13 +181,9 @@ def train(
         settings={"optimizer": optimizer, "loss": str(term), **rule, **modes, **length},
         metrics=metrics,
         progress=progress,
+        finish=finish,
+        rescue=f"{beside}.checkpoint" if (beside := output or save_parameters) else None,
     )
-    if trainer.skipped_steps >= updates:
-        raise OptionError("every step was skipped, since no loss and gradient was finite; nothing was exported")
-    if output:
-        trainer.export(output, merge=merge)
-    if save_parameters:
-        trainer.save_parameters(save_parameters)
     shown = (f"{name} {value:.6g}" for name, value in result.items() if value is not None)
     typer.echo(strict_json(result) if as_json else ", ".join(shown))
 
@@ -201,7 +206,4 @@ def _read_dataset(path: Path, model: "Model", labels: str | None) -> "Dataset":
             converted = array.astype(dtype)
             if array.dtype.kind == dtype.kind == "f" or np.array_equal(converted, array):
                 inputs[name] = converted
-    try:
-        return Dataset(inputs, None if labels is None else arrays[labels])
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return Dataset(inputs, None if labels is None else arrays[labels], str(path))

@@ -39,7 +39,7 @@ class Logits:
 
     def of_classes(self, output: Tensor, axis: int) -> Tensor:
         """Those whose softmax along `axis` is the model's answer."""
-        if not self._holds(output):
+        if not self.holds(output):
             return self._wide(output)
         x, softmax_axis = _softmax(_source(output)) or (output, None)
         if softmax_axis == axis or (x.rank and softmax_axis in (axis - x.rank, axis + x.rank)):
@@ -48,9 +48,10 @@ class Logits:
 
     def of_each(self, output: Tensor) -> Tensor:
         """Those whose sigmoid is each element's probability."""
-        return self._read(output, odds=True) if self._holds(output) else self._wide(output)
+        return self._read(output, odds=True) if self.holds(output) else self._wide(output)
 
-    def _holds(self, tensor: Tensor, depth: int = 0) -> _Holds | None:
+    def holds(self, tensor: Tensor, depth: int = 0) -> _Holds | None:
+        """What its values are, or None if they may be any numbers."""
         if tensor not in self._found:
             self._found[tensor] = self._work_out(_source(tensor), depth + 1) if depth < _MAX_DEPTH else None
         return self._found[tensor]
@@ -60,7 +61,7 @@ class Logits:
             return None
         if node.kind == "Sigmoid" or _softmax(tensor):
             return _Holds.LOGARITHMS if node.kind == "LogSoftmax" else _Holds.PROBABILITIES
-        held = {self._holds(each, depth) for each in _carried(node, tensor)}
+        held = {self.holds(each, depth) for each in _carried(node, tensor)}
         if held == {_Holds.PROBABILITIES} and node.kind != "Exp":
             return _Holds.LOGARITHMS if node.kind == "Log" else _Holds.PROBABILITIES
         if held == {_Holds.LOGARITHMS} and node.kind in ("Concat", "Exp", *_MOVES):

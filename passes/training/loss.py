@@ -96,6 +96,11 @@ class Loss(Pass):
         x = self.target(model)
         return x.producer.inputs[0] if x.producer and x.producer.kind == ZIP_MAP else x
 
+    def reads_probabilities(self, model: Model) -> bool:
+        """Whether it goes back from the output to the logits."""
+        is_of_logits = self.kind.endswith("cross_entropy") and not self.as_logits
+        return is_of_logits and bool(Logits(Builder(model), np.dtype(np.float32)).holds(self.scores(model)))
+
     def label_shape(self, output_shape: tuple[int | str | None, ...]) -> tuple[int | str | None, ...]:
         """The shape of the labels for an output of this shape."""
         if not self.classifies:

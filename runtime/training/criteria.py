@@ -9,7 +9,9 @@ import numpy as np
 from ...graph import Builder, Constant, Model, Tensor, dtypes
 from ...graph.errors import InputError, OptionError, suggestion
 from ...passes.training.loss import LOSSES, Loss
+from ...passes.training.term_counts import count_terms
 from ..dispatch.inputs import as_array
+from .data_checks import check_labels
 
 Term = str | Loss
 Arrays = Mapping[str, Any]
@@ -34,8 +36,11 @@ class Criterion(Protocol):
     def check_shapes(self, inputs: Arrays, labels: Any, probe: Probe, *, thorough: bool) -> None:
         """Raises if the labels do not fit the outputs. Unless `thorough`, it may skip what fails in the graph."""
 
-    def count(self, inputs: Arrays, labels: Any) -> int:
-        """How many terms the loss is the mean of, which is a batch's weight among others."""
+    def check_values(self, labels: Any, probe: Probe) -> None:
+        """Raises, with the row, if any of a whole dataset's labels cannot be right."""
+
+    def count(self, b: Builder, loss: Tensor) -> Tensor | None:
+        """Adds the number of terms that the loss is the mean of. With None, a batch's weight is its size."""
 
 
 def batch_size(inputs: Arrays) -> int:
@@ -43,11 +48,18 @@ def batch_size(inputs: Arrays) -> int:
 
 
 class GraphCriterion:
-    """A sum of terms. Labels are a dict with one entry for each built-in term, or just the array if there is one."""
+    """A sum of terms. Labels are a dict with one entry for each built-in term, or just the array if there is one.
+
+    Args:
+        is_format_1: For a run that began with release 0.1.0, which took every output for logits, and counted terms
+            only for a single built-in loss.
+    """
 
     parameters: Sequence[Constant] = ()
 
-    def __init__(self, loss: Term | Sequence[Term] | Mapping[str, Term], model: Model) -> None:
+    def __init__(
+        self, loss: Term | Sequence[Term] | Mapping[str, Term], model: Model, is_format_1: bool = False
+    ) -> None:
         self._inputs = [tensor.name for tensor in model.required_inputs]
         self._outputs: list[str] = []
         outputs = [tensor.name for tensor in model.graph.outputs]
@@ -74,6 +86,9 @@ class GraphCriterion:
             for term in terms
         ]
         self._keys = list(dict.fromkeys(term.labels for term in self.terms))
+        if is_format_1:
+            self.terms = [dataclasses.replace(term, as_logits=True) for term in self.terms]
+        self._counts_examples = is_format_1 and (len(terms) != 1 or bool(self._outputs))
         self._verified: set[Hashable] = set()
 
     def separate(self, inputs: Arrays, labels: Any) -> tuple[Arrays, Any]:
@@ -108,7 +123,7 @@ class GraphCriterion:
     def check_shapes(self, inputs: Arrays, labels: Any, probe: Probe, *, thorough: bool) -> None:
         # The graph checks their number. Their order is as right as it was in a batch whose axes were alike.
         pattern = _label_axes(inputs, labels)
-        if not thorough and pattern in self._verified:
+        if not thorough and (pattern in self._verified or all(len(_squeezed(x.shape)) < 2 for x in labels)):
             return
         for term, array in zip(self.terms, labels):
             output = as_scores(probe()[str(term.of)])
@@ -125,13 +140,12 @@ class GraphCriterion:
                 ) from None
         self._verified.add(pattern)
 
-    def count(self, inputs: Arrays, labels: Any) -> int:
-        if len(self.terms) != 1 or self._outputs:
-            return batch_size(inputs)
-        (term,), (array,) = self.terms, labels
-        if not term.classifies:
-            return array.size
-        return int(((array[..., 1:] if term.shift else array) != term.ignore_index).sum())
+    def check_values(self, labels: Any, probe: Probe) -> None:
+        for term, array in zip(self.terms, labels):
+            check_labels(term, array, as_scores(probe()[str(term.of)]).shape)
+
+    def count(self, b: Builder, loss: Tensor) -> Tensor | None:
+        return None if self._counts_examples else count_terms(b, loss)
 
 
 def _as_list(loss: Any) -> list[Any]:
@@ -169,7 +183,8 @@ def _checked_labels(term: Loss, labels: Any) -> Any:
     if term.classifies and array.dtype.kind not in "iub":
         raise InputError(f"labels {term.labels!r}: cross_entropy expects integer classes, found {array.dtype}")
     if term.kind == "binary_cross_entropy" and isinstance(array, np.ndarray):
-        outside = array[(array < 0) | (array > 1)]
-        if outside.size:
-            raise InputError(f"labels {term.labels!r}: binary_cross_entropy expects 0 to 1, found {outside[0]}")
+        outside = np.argwhere(np.atleast_1d((array < 0) | (array > 1)))
+        if len(outside):
+            found = f"{np.atleast_1d(array)[tuple(outside[0])]} in row {outside[0][0]}"
+            raise InputError(f"labels {term.labels!r}: binary_cross_entropy expects 0 to 1, found {found}")
     return array

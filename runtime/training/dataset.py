@@ -17,16 +17,18 @@ class Dataset:
 
     Args:
         labels: An array, a dict of arrays, or None if the loss needs none.
+        name: What errors call it, such as its file.
     """
 
-    def __init__(self, inputs: Mapping[str, Any], labels: Any = None) -> None:
-        self.inputs = {name: np.asarray(array) for name, array in inputs.items()}
+    def __init__(self, inputs: Mapping[str, Any], labels: Any = None, name: str = "the data") -> None:
+        self.name = name
+        self.inputs = {key: np.asarray(array) for key, array in inputs.items()}
         self.labels = jax.tree.map(np.asarray, labels, is_leaf=lambda value: isinstance(value, list))
         named = [*self.inputs.items(), *(("the labels", array) for array in jax.tree.leaves(self.labels))]
         lengths = {array.shape[:1] for _, array in named}
         if len(lengths) != 1 or lengths & {(), (0,)}:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in named) or "no arrays"
-            raise InputError(f"every array needs one row for each example, and there must be some; found {shapes}")
+            shapes = ", ".join(f"{key} {list(array.shape)}" for key, array in named) or "no arrays"
+            raise InputError(f"{name}: every array needs one row for each example, at least one; found {shapes}")
         ((self._length,),) = lengths
 
     def __len__(self) -> int:

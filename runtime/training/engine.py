@@ -25,9 +25,10 @@ from ..dispatch.executor import Executor
 from ..weights.prepared import Arguments
 from ..weights.store import READING_THREADS
 from .copies import Copies
-from .criteria import Arrays
+from .criteria import Arrays, batch_size
 from .network import master_values
 from .objective import Objective
+from .optimizer_forms import keeps_own_weights, tuned_weights
 from .recipe import Recipe
 from .update import Measured, State, blend, full_gradients
 
@@ -184,43 +185,42 @@ class Engine:
         self._copies.keep(copied[1], self.state.parameters, copies)
         return Launched(loss, report, verdicts)
 
-    def measure(self, parts: list[Part], seed: Seed, statistics: Arrays, *, training: bool) -> tuple[Measured, int]:
-        """The mean loss and gradients over `parts`, and the number of terms in that mean."""
-        total: tuple[Measured, int] | None = None
+    def measure(self, parts: list[Part], seed: Seed, statistics: Arrays, *, training: bool) -> Measured:
+        """The mean loss and gradients over `parts`."""
+        total: Measured | None = None
         for index, part in enumerate(parts):
             with self._checking_labels(part):
                 objective, feed = self._feed(part, training=training)
                 measured = self._measure(objective, objective.dispatcher.call(feed), _key(seed, index), statistics)
-            total = self.merge(total, (measured, self.recipe.criterion.count(*part)))
-            statistics = {**statistics, **total[0].statistics}
+            if measured.terms is None:
+                measured = replace(measured, terms=np.float64(batch_size(part[0])))
+            total = self.merge(total, measured)
+            statistics = {**statistics, **total.statistics}
         assert total is not None
         return total
 
     def _measure(self, objective: Objective, call: Call, key: np.ndarray, statistics: Arrays) -> Measured:
-        measured = objective.measured(self._run(objective.dispatcher, call, key, statistics))
+        outputs = self._run(objective.dispatcher, call, key, statistics, training=bool(objective.reached))
+        measured = objective.measured(outputs)
         if self.placement.mesh is None or isinstance(self._executor, Rehearsal):
             return measured
         return jax.tree.map(self.placement.place, measured, self.layout(measured))  # XLA laid it out as it liked
 
-    def merge(self, first: tuple[Measured, int] | None, second: tuple[Measured, int]) -> tuple[Measured, int]:
-        """The weighted mean, written over `first`. A batch whose labels are all ignored has no loss, and no weight."""
-        if first is None or not first[1]:
+    def merge(self, first: Measured | None, second: Measured) -> Measured:
+        """The weighted mean, written over `first`."""
+        if first is None:
             return second
-        if not second[1]:
-            return first
-        count, share = first[1] + second[1], np.float64(second[1] / (first[1] + second[1]))
-        key = ("blend", signature(first[0], second[0]))
-        return self._launch(key, blend, self.layout(second[0]), first[0], second[0], share, donate=1), count
+        return self._launch(("blend", signature(first, second)), blend, self.layout(second), first, second, donate=1)
 
     def apply(self, measured: Measured) -> Array:
         """Updates the state from gradients that `measure` gave. Returns `update`'s report."""
         self._reclaim()
         self.gradients = None
         self.state, self.gradients, report = self._launch(
-            ("update", signature(measured)),
+            ("update", signature(measured.loss, measured.gradients, measured.statistics)),
             self.recipe.apply,
             (self.shardings, self.shardings.parameters, self.placement.of()),
-            *(self.state, measured.gradients, replace(measured, gradients={})),
+            *(self.state, measured.gradients, replace(measured, gradients={}, terms=None)),
             donate=2,
         )
         return report
@@ -232,11 +232,23 @@ class Engine:
     def layout(self, measured: Measured) -> Measured:
         whole = self.placement.of()
         gradients = {name: self.placement.of(name) for name in measured.gradients}
-        return Measured(whole, gradients, dict.fromkeys(measured.statistics, whole))
+        terms = None if measured.terms is None else whole
+        return Measured(whole, gradients, dict.fromkeys(measured.statistics, whole), terms)
 
     def predict(self, inputs: Arrays, seed: Seed) -> dict[str, Any]:
         dispatcher = self.recipe.predictor
-        return self._run(dispatcher, dispatcher.call(inputs), _key(seed, 0), {})
+        return self._run(dispatcher, dispatcher.call(inputs), _key(seed, 0), {}, training=False)
+
+    def tuned(self) -> dict[str, Array]:
+        """The parameters to evaluate and export. Some optimizers keep them apart from those that they train."""
+        if not keeps_own_weights(self.state.optimizer) or isinstance(self._executor, Rehearsal):
+            return self.state.parameters
+        names = tuple(sorted(self.recipe.reached or self.state.parameters))
+        weights, shardings = (
+            {n: each[n] for n in names} for each in (self.state.parameters, self.shardings.parameters)
+        )
+        tuned = self._chore(("tuned", names), tuned_weights, shardings, self.state.optimizer, weights)
+        return self.state.parameters | tuned
 
     def _feed(self, part: Part, *, training: bool) -> tuple[Objective, Arrays]:
         objective = self.recipe.objective(*part, lambda: self.output_types(part[0]), training=training)
@@ -262,10 +274,13 @@ class Engine:
                 logger.info("a shape depends on data, so the model runs once to show its outputs' shapes")
         return self.predict(inputs, (0, 0))
 
-    def _run(self, dispatcher: Dispatcher, call: Call, key: np.ndarray, statistics: Arrays) -> dict[str, Any]:
+    def _run(
+        self, dispatcher: Dispatcher, call: Call, key: np.ndarray, statistics: Arrays, *, training: bool
+    ) -> dict[str, Any]:
         names, forms = self._copies.read_by(call.program)
-        changing = {**self.state.statistics, **statistics, **self.state.parameters}
-        changing.update(zip(names, self._copies.current(forms, self.state.parameters, self._chore)))
+        parameters = self.state.parameters if training else self.tuned()
+        changing = {**self.state.statistics, **statistics, **parameters}
+        changing.update(zip(names, self._copies.current(forms, parameters, self._chore)))
         return self._executor.run(call, self._frozen_weights(dispatcher, call.program), key, changing)
 
     def _frozen_weights(self, dispatcher: Dispatcher, program: Program) -> Arguments:

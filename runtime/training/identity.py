@@ -1,8 +1,9 @@
 """Checksums of what a checkpoint relies on and does not hold: the graph, and the weights that the run began with."""
 
+import functools
 import json
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,24 +13,37 @@ from ...passes.training.lora import adapter_scales
 from ..weights.store import READING_THREADS
 
 
-def identify(model: Model, variable: Collection[str]) -> dict[str, Any]:
-    """Format 1 has only "graph" and "frozen". `variable` names the weights that training changes."""
-    nodes, stored = list(model.graph.all_nodes()), model.initializers
-    graph = [(node.kind, [tensor.name for tensor in node.inputs]) for node in nodes]
-    attributes = [{name: _plain(value) for name, value in node.attrs.items()} for node in nodes]
-    with ThreadPoolExecutor(READING_THREADS) as pool:
-        weights = dict(sorted(zip(stored, pool.map(_checksum, stored.values()))))
-    return {
-        "graph": zlib.crc32(json.dumps(graph).encode()),
-        "attributes": zlib.crc32(json.dumps(attributes, sort_keys=True).encode()),
-        "lora_scales": adapter_scales(model),
-        "frozen": {name: total for name, total in weights.items() if name not in variable},
-        "start": {name: total for name, total in weights.items() if name in variable},
-    }
+class Identity:
+    """Format 1 has neither the starting weights, nor the attributes, nor LoRA's scales.
+
+    Args:
+        trained: The parameters, the loss's own among them.
+        variable: The names of all that training changes.
+    """
+
+    def __init__(self, name: str, model: Model, trained: Iterable[Constant], variable: Collection[str]) -> None:
+        self._model = model
+        self._known = {"model": name, "parameters": {tensor.name: list(tensor.shape) for tensor in trained}}
+        # At once, since nothing else holds these values, and their file may be overwritten during the run.
+        self._start = _checksums({key: tensor for key, tensor in model.initializers.items() if key in variable})
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Any]:
+        """For a checkpoint's header."""
+        model, nodes = self._model, list(self._model.graph.all_nodes())
+        graph = [(node.kind, [tensor.name for tensor in node.inputs]) for node in nodes]
+        attributes = [{name: _plain(value) for name, value in node.attrs.items()} for node in nodes]
+        return self._known | {
+            "graph": zlib.crc32(json.dumps(graph).encode()),
+            "attributes": zlib.crc32(json.dumps(attributes, sort_keys=True).encode()),
+            "lora_scales": adapter_scales(model),
+            "frozen": _checksums({key: each for key, each in model.initializers.items() if key not in self._start}),
+            "start": self._start,
+        }
 
 
 def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
-    """Why a checkpoint does not fit. Both hold the "parameters" with their shapes, and what `identify` gives."""
+    """Why a checkpoint does not fit. Both are `Identity.fields`."""
 
     def differs(key: str) -> bool:
         return key in saved and saved[key] != own[key]
@@ -57,6 +71,11 @@ def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
     if names := changed("start"):
         return f"its run began with other values of {names}"
     return None
+
+
+def _checksums(tensors: Mapping[str, Constant]) -> dict[str, int]:
+    with ThreadPoolExecutor(READING_THREADS) as pool:
+        return dict(sorted(zip(tensors, pool.map(_checksum, tensors.values()))))
 
 
 def _checksum(tensor: Constant) -> int:

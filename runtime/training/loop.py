@@ -1,6 +1,7 @@
 """Trains for some epochs, with progress, evaluation and checkpoints."""
 
-import functools
+import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -9,28 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from rich import progress as bars
-from rich.console import Console
 
-from ...graph.errors import OptionError
-from .checkpoint import CheckpointError, checkpoint_file, read_header
-from .dataset import Batch, Dataset
+from ...graph.errors import InputError, OptionError, abridged
+from ...graph.weights.files import check_writable
+from .checkpoint import CheckpointError, checkpoint_file, claimed_checkpoint, read_header
+from .dataset import Dataset
+from .divergence import DivergedError, Watch
+from .epochs import Epochs
 from .interrupts import uninterrupted
-from .metrics import MetricsFile
-from .trainer import Trainer
+from .journal import Journal
+from .trainer import PathLike, Trainer
 
-_MAX_SAMPLED_STEPS = 2048
-_MAX_SAMPLED_BYTES = 1 << 26
-
-
-def count_steps(examples: int, batch_size: int, epochs: int = 1, drop_last: bool = False) -> int:
-    """How many batches `fit` trains on, for the length of a schedule."""
-    if batch_size < 1 or epochs < 1:
-        raise OptionError(f"the batch size and the epochs must be at least 1; found {batch_size} and {epochs}")
-    if drop_last and examples < batch_size:
-        raise OptionError(f"there is no full batch of {batch_size} in {examples} examples")
-    return epochs * (examples // batch_size if drop_last else math.ceil(examples / batch_size))
+Evaluate = Callable[[], Mapping[str, float]]
 
 
 def fit(
@@ -43,141 +34,183 @@ def fit(
     shuffle: bool = True,
     seed: int = 0,
     drop_last: bool = False,
-    evaluate: Callable[[], Mapping[str, float]] | None = None,
+    evaluate: Evaluate | None = None,
     evaluate_every: int | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: PathLike | None = None,
     checkpoint_every: int = 500,
     settings: Mapping[str, Any] | None = None,
-    metrics: str | os.PathLike[str] | None = None,
+    metrics: PathLike | None = None,
     progress: bool = True,
+    finish: Callable[[], object] | None = None,
+    rescue: PathLike | None = None,
 ) -> dict[str, Any]:
     """Trains from the trainer's `step_count` to the end of the last epoch. Returns the last loss and evaluation.
+
+    The data and the destinations are checked before the first step. A run that has diverged raises.
 
     Args:
         seed: With the epoch's number, decides the order of the examples.
         evaluate: Gives measures by name. It runs after each epoch, or every `evaluate_every` steps, and at the end.
-        checkpoint: A folder that is saved to every `checkpoint_every` steps, at the end and on Ctrl-C. If it holds a
-            checkpoint, the run goes on from there, and ends as it would have with no break.
+        checkpoint: A folder that is saved to every `checkpoint_every` steps, at the end, on Ctrl-C and on an error. If
+            it holds a checkpoint, the run goes on from there, and ends as it would have with no break.
         settings: Whatever else must be the same in a run that resumes, such as the learning rate.
         metrics: A file that gets one line of JSON for each step and each evaluation.
+        finish: Runs last, to export, once the final weights have shown a finite loss.
+        rescue: Where an error saves a run that has no `checkpoint`. A name that is taken gets a number.
 
     Example:
         suture.fit(trainer, suture.Dataset({"x": x}, labels), batch_size=32, epochs=3, checkpoint="run")
     """
-    per_epoch = count_steps(len(data), batch_size, 1, drop_last)
-    total = min(count_steps(len(data), batch_size, epochs, drop_last), math.inf if max_steps is None else max_steps)
-    if checkpoint_every < 1:
-        raise OptionError(f"checkpoint_every must be at least 1; found {checkpoint_every}")
-    is_first_host = jax.process_index() == 0
-    console = Console(stderr=True, quiet=not (progress and is_first_host), markup=False, highlight=False)
-    result: dict[str, Any] = {}
-    if checkpoint is not None:
-        order = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "drop_last": drop_last}
-        settings = {**order, "data_checksum": data.checksum(), **(settings or {})}
-        if checkpoint_file(checkpoint).exists():
-            result = _resume(trainer, checkpoint, settings)
-            console.print(f"resuming from step {trainer.step_count}")
-    recorded = trainer.step_count
-    log = MetricsFile(Path(metrics), trainer.step_count) if metrics and is_first_host else None
-
-    def record(step: int, **values: Any) -> None:
-        values = {"step": step, "epoch": math.ceil(step / per_epoch), **values}
-        result.update(values)
-        if log:
-            log.write(values)
-
-    def record_ended_step() -> None:
-        """On a GPU that is the one before the newest, since waiting for each would leave the card idle."""
-        nonlocal recorded
-        if (report := trainer.last_report).step <= recorded:
-            return
-        recorded, loss = report.step, report.loss
-        record(recorded, loss=loss, gradient_norm=report.gradient_norm, skipped_steps=report.skipped_steps)
-        bar.update(task, completed=recorded, description=f"epoch {result['epoch']}  loss {loss:.4f}")
-        if not console.is_terminal and recorded % max(total // 20, 1) == 0:
-            console.print(f"step {recorded}/{total}: loss {loss:.4f}")
-
-    def catch_up() -> None:
-        with uninterrupted():
-            trainer.wait()
-            record_ended_step()
-
-    def save() -> None:
-        catch_up()
+    plan = Epochs(data, epochs, batch_size, shuffle, seed, drop_last)
+    for name, value in (("checkpoint_every", checkpoint_every), ("evaluate_every", evaluate_every or 1)):
+        if value < 1:
+            raise OptionError(f"{name} must be at least 1; found {value}")
+    total = plan.steps if max_steps is None else min(plan.steps, max_steps)
+    own, saved = {**plan.settings, "number_of_examples": len(data), **(settings or {})}, {}
+    with contextlib.ExitStack() as held:
+        if checkpoint is not None or rescue is not None:
+            own["data_checksum"] = data.checksum()
         if checkpoint is not None:
-            with uninterrupted():
-                trainer.save_checkpoint(checkpoint, {"settings": settings, "result": result})
+            if jax.process_index() == 0:
+                held.enter_context(claimed_checkpoint(checkpoint_file(checkpoint)))
+                check_writable(checkpoint_file(checkpoint))
+            saved = _resume(trainer, checkpoint, own)
+        if "data_checksum" not in saved.get("settings", ()):
+            trainer.check(data, batch_size, drop_last=drop_last or total < plan.per_epoch)
+        journal = Journal(saved.get("result", {}), trainer.step_count, total, plan.per_epoch, progress)
+        held.enter_context(journal).begin(Path(metrics) if metrics else None)
+        if saved:
+            journal.say(f"resuming from step {trainer.step_count}")
+        loop = _Loop(trainer, plan, journal, own, saved.get("reference"))
+        if not trainer.step_count:  # a resumed run has its choice from the checkpoint
+            trainer.expect(map(plan.batch, plan.sample()), plan.steps)
+        try:
+            loop.run(total, evaluate, evaluate_every or plan.per_epoch, checkpoint, checkpoint_every)
+            if finish or loop.watch.has_doubts or trainer.skipped_steps:
+                loop.watch.test(is_end=True)
+            loop.save(checkpoint)
+            if finish:
+                finish()
+        except DivergedError:  # these weights must not take the place of an earlier checkpoint
+            raise
+        except BaseException as error:
+            loop.save_after(error, checkpoint, rescue)
+            raise
+    return {name: value for name, value in journal.result.items() if name != "evaluated_at"}
 
-    def evaluate_if_due() -> None:
-        step = trainer.step_count
-        is_due = step == total or (step and step % (evaluate_every or per_epoch) == 0)
-        if evaluate and is_due and result.get("evaluated_at") != step:
-            catch_up()
-            measures = {name: float(value) for name, value in evaluate().items()}
-            with uninterrupted():
-                record(step, **{f"eval_{name}": value for name, value in measures.items()})
-                result["evaluated_at"] = step
-            console.print(f"step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in measures.items()))
 
-    @functools.lru_cache(1)
-    def order_of(epoch: int) -> np.ndarray:
-        return np.random.default_rng([seed, epoch]).permutation(len(data)) if shuffle else np.arange(len(data))
+class _Loop:
+    def __init__(
+        self, trainer: Trainer, plan: Epochs, journal: Journal, settings: dict[str, Any], reference: list[float] | None
+    ) -> None:
+        self._trainer, self._plan, self._journal, self._settings = trainer, plan, journal, settings
+        self._first = trainer.step_count
+        trainer.wait()
+        self.watch = Watch(lambda step: float(trainer.evaluate(*plan.batch(step - 1))), trainer.last_report, reference)
 
-    def batch(step: int) -> Batch:
-        epoch, index = divmod(step, per_epoch)
-        return data[order_of(epoch)[index * batch_size :][:batch_size]]
+    def run(self, total: int, evaluate: Evaluate | None, every: int, checkpoint: PathLike | None, saves: int) -> None:
+        trainer = self._trainer
 
-    if not trainer.step_count:  # a resumed run has its choice from the checkpoint
-        planned = epochs * per_epoch
-        trainer.expect(map(batch, _sample(planned, per_epoch, batch(0))), planned)
-    try:
-        with _progress_bar(console) as bar, ThreadPoolExecutor(1) as reader:
-            task = bar.add_task("", total=total, completed=trainer.step_count)
-            evaluate_if_due()  # in case the last run was stopped in the middle of it
-            coming = reader.submit(batch, trainer.step_count)
+        def evaluate_if_due() -> None:
+            step = trainer.step_count
+            if evaluate and (step == total or (step and step % every == 0)):
+                self._evaluate(evaluate)
+
+        evaluate_if_due()  # in case the last run was stopped in the middle of it
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(self._plan.batch, trainer.step_count)
             while trainer.step_count < total:
                 inputs, labels = coming.result()
-                coming = reader.submit(batch, trainer.step_count + 1)
-                if is_last := trainer.step_count + 1 == total:
-                    catch_up()
-                with uninterrupted():
-                    trainer.step(inputs, labels)
-                    if is_last:
-                        trainer.flush()
-                        trainer.wait()
-                    record_ended_step()
+                coming = reader.submit(self._plan.batch, trainer.step_count + 1)
+                self._step(inputs, labels, is_last=trainer.step_count + 1 == total)
+                if self.watch.is_due:
+                    self._catch_up()
+                    self.watch.test()
                 evaluate_if_due()
-                if trainer.step_count % checkpoint_every == 0 and trainer.step_count < total:
-                    save()
-    except KeyboardInterrupt:
-        if checkpoint is not None and jax.process_count() == 1:  # other hosts may be at another step
-            save()
-            console.print(f"stopped at step {trainer.step_count}; run the same again to go on")
-        raise
-    save()
-    return {name: value for name, value in result.items() if name != "evaluated_at"}
+                if checkpoint is not None and trainer.step_count % saves == 0 and trainer.step_count < total:
+                    self._catch_up()
+                    if self.watch.has_doubts:
+                        self.watch.test()
+                    self.save(checkpoint)
+
+    def _step(self, inputs: Mapping[str, Any], labels: Any, is_last: bool) -> None:
+        trainer = self._trainer
+        try:
+            if is_last:
+                self._catch_up()
+            with uninterrupted():
+                trainer.step(inputs, labels)
+                if is_last:
+                    trainer.flush()
+                    trainer.wait()
+                self._record_ended_step()
+        except InputError as error:
+            self._settings.pop("data_checksum", None)  # so that the run can go on once the data has been mended
+            rows = abridged(map(str, self._plan.rows(self._journal.recorded)), 16)
+            raise InputError(f"{self._plan.data.name}: in the rows {rows}: {error}") from error.__cause__
+
+    def _evaluate(self, evaluate: Evaluate) -> None:
+        if self._journal.result.get("evaluated_at") == (step := self._trainer.step_count):
+            return
+        self._catch_up()
+        measures = {name: float(value) for name, value in evaluate().items()}
+        with uninterrupted():
+            self._journal.add_evaluation(step, measures)
+        if not all(map(math.isfinite, measures.values())):
+            self.watch.test()
+
+    def _record_ended_step(self) -> None:
+        """On a GPU that is the one before the newest, since waiting for each would leave the card idle."""
+        if (report := self._trainer.last_report).step > self._journal.recorded:
+            self.watch.see(report)
+            self._journal.add_step(report)
+
+    def _catch_up(self) -> None:
+        with uninterrupted():
+            self._record_ended_step()
+            self._trainer.wait()
+            self._record_ended_step()
+
+    def save(self, checkpoint: PathLike | None) -> None:
+        if checkpoint is not None:
+            extra = {"settings": self._settings, "result": self._journal.result, "reference": self.watch.reference}
+            with uninterrupted():
+                self._trainer.save_checkpoint(checkpoint, extra)
+
+    def save_after(self, error: BaseException, checkpoint: PathLike | None, rescue: PathLike | None) -> None:
+        """Keeps the steps so far, and notes on `error` what became of them."""
+        step, is_ctrl_c = self._trainer.step_count, isinstance(error, KeyboardInterrupt)
+        if checkpoint is None and rescue is not None and not is_ctrl_c and step > self._first:
+            names = (os.fspath(rescue) + (f".{number}" if number else "") for number in itertools.count())
+            checkpoint = next(name for name in names if not os.path.lexists(name))
+        if checkpoint is None or not step or jax.process_count() > 1:  # other hosts may be at another step
+            return
+        with contextlib.suppress(Exception):  # a full disk or a second bad step must not hide the first error
+            self._catch_up()
+        try:
+            self.save(checkpoint)
+        except Exception as failure:
+            error.add_note(f"the run could not be saved: {failure}")
+            if is_ctrl_c:
+                raise
+        else:
+            if is_ctrl_c:
+                self._journal.say(f"stopped at step {step}; run the same again to go on")
+            else:
+                error.add_note(f"the run is saved at step {step}, and goes on from the checkpoint {checkpoint}")
 
 
-def _sample(steps: int, per_epoch: int, first: Batch) -> list[int]:
-    """The steps whose batches stand for the run: as many as are cheap to hold, with an epoch's last among them."""
-    size = sum(array.nbytes for array in jax.tree.leaves(first))
-    count = min(steps, _MAX_SAMPLED_STEPS, _MAX_SAMPLED_BYTES // max(size, 1) + 1)
-    return sorted({*range(count), per_epoch - 1})
-
-
-def _resume(trainer: Trainer, checkpoint: str | os.PathLike[str], settings: Mapping[str, Any]) -> dict[str, Any]:
+def _resume(trainer: Trainer, checkpoint: PathLike, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Loads the checkpoint, if there is one, and returns what `fit` saved with it."""
+    if not checkpoint_file(checkpoint).exists():
+        return {}
     extra = read_header(checkpoint_file(checkpoint))["extra"]
     saved = extra if isinstance(extra, dict) else {}
-    for name, value in saved.get("settings", {}).items():
+    for name, value in sorted(saved.get("settings", {}).items()):
         if settings.get(name, value) != value:
             raise CheckpointError(
                 f"{checkpoint} is from a run whose {name.replace('_', ' ')} was {value!r}, not {settings[name]!r}; "
                 "repeat its settings, or name another folder"
             )
     trainer.load_checkpoint(checkpoint)
-    return saved.get("result", {})
-
-
-def _progress_bar(console: Console) -> bars.Progress:
-    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(elapsed_when_finished=True))
-    return bars.Progress("{task.description}", *columns, console=console, disable=not console.is_terminal)
+    return saved

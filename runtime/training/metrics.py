@@ -23,8 +23,9 @@ def mean_loss(trainer: "Trainer", data: Dataset, batch_size: int) -> float:
     """The loss over all of `data`, as if it were one batch."""
     total = count = 0.0
     for batch in data.batches(batch_size):
-        if terms := trainer.count_terms(*batch):
-            total, count = total + terms * float(trainer.evaluate(*batch)), count + terms
+        loss, terms = map(float, trainer.measure(*batch))
+        if terms:
+            total, count = total + terms * loss, count + terms
     return total / count if count else math.nan
 
 

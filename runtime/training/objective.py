@@ -31,6 +31,7 @@ class Objective:
     Attributes:
         loss: The name of the loss.
         reached: Those of `wrt` that the loss depends on. Each has the output `<name>_grad`.
+        terms: The name of the number of terms in the loss, if the graph shows it.
         statistics: The output that holds the next value of each running statistic.
         scale: The name of the input for the loss scale, if there is one.
     """
@@ -57,7 +58,9 @@ class Objective:
         loss, self.labels = criterion.build(b, *example)
         loss.name, loss.shape = b.names.fresh("loss"), ()
         self.loss, self.scale = loss.name, None
-        graph.outputs = [loss, *tracked]
+        terms = criterion.count(b, loss)
+        self.terms = terms and terms.name
+        graph.outputs = [loss, *tracked, *([terms] if terms else [])]
         differentiated = loss
         if scaled:
             self.scale = b.names.fresh("loss_scale")
@@ -85,7 +88,15 @@ class Objective:
             outputs[self.loss],
             {name: outputs[f"{name}_grad"] for name in self.reached},
             {name: outputs[output] for name, output in self.statistics.items()},
+            outputs[self.terms] if self.terms else None,
         )
+
+    def finished(self) -> Model:
+        """The graph with its gradient, as a user may save it."""
+        model = self.model.copy()
+        model.graph.outputs = [tensor for tensor in model.graph.outputs if tensor.name != self.terms]
+        prune(model)
+        return self.finish.run(model)
 
 
 def _as_declared(tensor: Tensor, array: Any) -> Any:

@@ -19,7 +19,7 @@ from ...lowering.compat.internals import pruned
 from ...lowering.tracing.context import Array, Trace, known, random_key, tracing
 from ...passes.gradients.registry import generic_gradient
 from ..dispatch.inputs import as_array
-from .criteria import Arrays, Probe, batch_size
+from .criteria import Arrays, Probe
 
 KIND = f"{SUTURE_DOMAIN}.PythonLoss"
 
@@ -124,8 +124,11 @@ class PythonCriterion:
     def check_shapes(self, inputs: Arrays, labels: Any, probe: Probe, *, thorough: bool) -> None:
         """Only the function knows what it expects."""
 
-    def count(self, inputs: Arrays, labels: Any) -> int:
-        return batch_size(inputs)
+    def check_values(self, labels: Any, probe: Probe) -> None:
+        """As for their shapes."""
+
+    def count(self, b: Builder, loss: Tensor) -> Tensor | None:
+        return None
 
 
 def _initial_values(name: str, value: Any) -> np.ndarray:

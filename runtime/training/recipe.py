@@ -14,7 +14,7 @@ from ...graph import Constant
 from ...graph.errors import OptionError, abridged
 from ...graph.weights.prepared import Form
 from ...lowering import Program
-from ...lowering.tracing.context import Array, Trace, tracing
+from ...lowering.tracing.context import Array, Check, Trace, tracing
 from ...lowering.tracing.program import Verdicts, mark_known
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.executor import Executor
@@ -23,6 +23,7 @@ from .copies import copies_of
 from .criteria import Arrays, Criterion, GraphCriterion, Probe, Term
 from .network import Network, master_dtype
 from .objective import Objective
+from .optimizer_forms import uniform
 from .python_loss import PythonCriterion
 from .update import Measured, State, initial_state, update
 
@@ -55,20 +56,17 @@ class Recipe:
         executor: Executor,
         keep_gradients: bool = False,
     ) -> None:
-        if optimizer is None:
-            optimizer = optax.adamw(2e-5, weight_decay=0)
-        if not all(hasattr(optimizer, method) for method in ("init", "update")):
-            raise OptionError(f"optimizer must be one from Optax, such as optax.adamw(2e-5); found {optimizer!r}")
+        optimizer = uniform(optax.adamw(2e-5, weight_decay=0) if optimizer is None else optimizer)
         self.criterion: Criterion
         if callable(loss):
             self.criterion = PythonCriterion(loss, loss_parameters or {}, network.source)
         elif loss_parameters:
             raise OptionError("loss_parameters needs a loss that is a function")
         else:
-            self.criterion = GraphCriterion(loss, network.source)
+            self.criterion = GraphCriterion(loss, network.source, bool(network.format_1))
         self.network = network
         self.target = target = executor.compiler.target
-        self.update = functools.partial(update, optax.with_extra_args_support(optimizer), target)
+        self.update = functools.partial(update, optimizer, target)
         self.trained: list[Constant] = [*network.trained, *self.criterion.parameters]
         if not self.trained:
             raise OptionError("nothing is left to train: trainable= and frozen= select no parameter")
@@ -115,6 +113,11 @@ class Recipe:
         with jax.enable_x64(True):
             return jax.eval_shape(self.initial_state, parameters, statistics)
 
+    @property
+    def reached(self) -> set[str]:
+        """The parameters that some loss so far has depended on."""
+        return {name for objective in self._objectives.values() for name in objective.reached}
+
     def step(
         self,
         objective: Objective,
@@ -132,15 +135,20 @@ class Recipe:
         it would otherwise take fresh memory, and pay for its pages, on every step. And it has the copies of the
         parameters, whose names and forms are `copied`.
         """
-        weights = {**frozen, **state.statistics, **state.parameters, **dict(zip(copied[0], spare[1]))}
         if objective.scale is not None:
             feed = {**feed, objective.scale: state.loss_scale}
-        with tracing(Trace(self.target, key, [])) as trace:
-            values = program.evaluate([weights[tensor.name] for tensor in program.weights], feed)
-            result = objective.measured(program.outputs(values))
-            verdicts = Verdicts.of(trace.checks or ())
+        others = {**frozen, **state.statistics}
+
+        def measure(parameters: Arrays, copies: list[Array], checks: list[Check] | None = None) -> Measured:
+            weights = {**others, **parameters, **dict(zip(copied[0], copies))}
+            with tracing(Trace(self.target, key, checks)):
+                values = program.evaluate([weights[tensor.name] for tensor in program.weights], feed)
+                return objective.measured(program.outputs(values))
+
+        checks: list[Check] = []
+        result, verdicts = measure(state.parameters, spare[1], checks), Verdicts.of(checks)
         result = replace(result, loss=jnp.where(verdicts.all_hold(), result.loss, jnp.nan))
-        state, gradients, report = self.update(state, result)
+        state, gradients, report = self.update(state, result, lambda at: measure(at, copies_of(copied[1], at)))
         spare = gradients if self.keeps_gradients else {}, copies_of(copied[1], state.parameters)
         return state, spare, result.loss, report, verdicts
 

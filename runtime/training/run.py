@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+import weakref
 from dataclasses import dataclass
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from ...graph.errors import InputError
 from ..dispatch.checks import InFlight
 from ..dispatch.executor import Executor
+from ..forks import refuse_after_fork
 from .engine import Engine, Launched, Part
 from .interrupts import uninterrupted
 from .recipe import TrainingWarning
@@ -39,14 +41,14 @@ class Run:
     Attributes:
         steps: How many have been launched.
         report: The newest that has been reviewed.
-        pending: The mean over the batches since the last update, and how many terms it has.
+        pending: The mean over the batches since the last update.
     """
 
     def __init__(self, engine: Engine, executor: Executor, seed: int, accumulate: int) -> None:
         self.engine, self.seed = engine, seed
         self.steps, self.pending_steps, self.report = 0, 0, StepReport()
-        self.pending: tuple[Measured, int] | None = None
-        self._executor, self._accumulate, self._in_flight = executor, accumulate, InFlight()
+        self.pending: Measured | None = None
+        self.executor, self._accumulate, self._in_flight = executor, accumulate, InFlight()
 
     @property
     def key(self) -> tuple[int, int]:
@@ -60,42 +62,45 @@ class Run:
     def step(self, parts: list[Part]) -> jax.Array:
         with uninterrupted():  # between donating the state and getting it back, Ctrl-C would lose it
             launched = self.engine.step(parts[0], self.key) if self.is_whole(parts) else self._add(parts)
-            if launched.verdicts is not None and not self._executor.runs_ahead:
+            if launched.verdicts is not None and not self.executor.runs_ahead:
                 launched.verdicts.raise_if_failed()
             self.steps += 1
             self._follow_with(launched)
         return launched.loss
 
     def flush(self) -> None:
+        refuse_after_fork()
         with uninterrupted():
             if self.pending:
                 self._follow_with(Launched(report=self._update()))
 
     def wait(self) -> None:
+        refuse_after_fork()
         self._in_flight.follow_with(None)
 
     def _add(self, parts: list[Part]) -> Launched:
-        batch = self.engine.measure(parts, self.key, self.pending[0].statistics if self.pending else {}, training=True)
-        loss = jnp.copy(batch[0].loss)
+        batch = self.engine.measure(parts, self.key, self.pending.statistics if self.pending else {}, training=True)
+        loss = jnp.copy(batch.loss)
         self.pending, self.pending_steps = self.engine.merge(self.pending, batch), self.pending_steps + 1
         return Launched(loss, self._update() if self.pending_steps >= self._accumulate else None)
 
     def _update(self) -> jax.Array:
         assert self.pending is not None
-        report = self.engine.apply(self.pending[0])
+        report = self.engine.apply(self.pending)
         self.pending, self.pending_steps = None, 0
         return report
 
     def _follow_with(self, launched: Launched) -> None:
-        if not self._executor.runs_ahead:
+        if not self.executor.runs_ahead:
             return self._review(self.steps, launched)
         for array in (launched.report, None if launched.verdicts else launched.loss):
             if array is not None:
                 array.copy_to_host_async()
-        return self._in_flight.follow_with(functools.partial(self._review, self.steps, launched))
+        # Weakly, or a trainer that is dropped would keep its weights on the card until the cycle collector runs.
+        return self._in_flight.follow_with(functools.partial(Run._review, weakref.proxy(self), self.steps, launched))
 
     def _review(self, step: int, launched: Launched) -> None:
-        self._executor.wait_for(launched.loss if launched.report is None else launched.report)
+        self.executor.wait_for(launched.loss if launched.report is None else launched.report)
         found = [] if launched.report is None else np.asarray(launched.report).tolist()
         # A whole step's report has its loss, which spares a second transfer.
         loss = found[0] if launched.verdicts else self.report.loss if launched.loss is None else float(launched.loss)

@@ -1,34 +1,41 @@
 """A run to a checkpoint, and back. With several hosts, all call these and the first one writes."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from . import checkpoint
+from .criteria import GraphCriterion
+from .recipe import Recipe, TrainingWarning
 from .run import Run, StepReport
 from .update import Measured
 
 
 def save_run(run: Run, file: Path, identity: Mapping[str, Any], extra: Any) -> None:
-    engine, (pending, terms) = run.engine, run.pending or (None, 0)
+    engine, pending = run.engine, run.pending
     counters: dict[str, Any] = {"seed": run.seed, "steps": run.steps, "pending_steps": run.pending_steps}
     counters |= {"skipped": run.report.skipped_steps, "gradient_norm": run.report.gradient_norm}
     waiting = pending and {
-        "terms": terms,
+        "terms": float(pending.terms),
         "loss": str(pending.loss.dtype),
         "gradients": list(pending.gradients),
         "statistics": list(pending.statistics),
     }
     header = {**identity, "run": counters, "pending": waiting, **engine.recipe.history.to_json(), "extra": extra}
-    checkpoint.write_checkpoint(file, {**vars(engine.state), "pending": pending}, header, engine.placement)
+    if engine.recipe.network.format_1:
+        header["began_as"] = 1
+    arrays = {**vars(engine.state), "pending": pending and replace(pending, terms=None)}
+    checkpoint.write_checkpoint(file, arrays, header, engine.placement)
 
 
-def load_run(run: Run, file: Path, identity: Mapping[str, Any]) -> Any:
-    """Returns the checkpoint's `extra`. An error changes nothing."""
-    header, engine = checkpoint.read_header(file), run.engine
-    checkpoint.check_same_model(file, header, identity)
+def load_run(run: Run, file: Path, header: Mapping[str, Any]) -> None:
+    """An error changes nothing."""
+    engine = run.engine
     state, pending = engine.state, None
     if waiting := header["pending"]:
         gradients = {name: state.parameters[name] for name in waiting["gradients"]}
@@ -40,7 +47,18 @@ def load_run(run: Run, file: Path, identity: Mapping[str, Any]) -> Any:
     pending, counters = loaded.pop("pending"), header["run"]
     run.seed, run.steps, run.pending_steps = counters["seed"], counters["steps"], counters["pending_steps"]
     run.report = StepReport(run.steps, gradient_norm=counters["gradient_norm"], skipped_steps=counters["skipped"])
-    run.pending = pending and (pending, waiting["terms"])
+    run.pending = pending and replace(pending, terms=np.float64(waiting["terms"]))
     engine.state, engine.gradients = type(state)(**loaded), None
     engine.recipe.history.restore(header)
-    return header["extra"]
+
+
+def warn_of_old_rules(file: Path, new: Recipe) -> None:
+    """Says where a run from format 1 goes on with something worse than the `new` recipe for the same model."""
+    model, terms = new.network.training, new.criterion.terms if isinstance(new.criterion, GraphCriterion) else []
+    if any(term.reads_probabilities(model) for term in terms):
+        warnings.warn(
+            f"{file} is from Suture 0.1.0, whose loss took this model's probabilities for logits. The run goes on that "
+            "way; for the right loss, export it and start a new run from that file",
+            TrainingWarning,
+            stacklevel=3,
+        )

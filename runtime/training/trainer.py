@@ -15,21 +15,26 @@ from ...graph import Model, Variable
 from ...graph.errors import InputError, OptionError, UnsupportedError, suggestion
 from ...graph.io.loading import ModelSource, load
 from ...graph.io.saving import save
+from ...graph.parameters.format_1 import Format1
 from ...graph.parameters.selection import Patterns
 from ...passes.training.lora import LoRA
 from ..compile.rehearsal import Rehearsal
 from ..dispatch.inputs import check_inputs
+from ..forks import refuse_after_fork
 from ..interop.callers_stream import Ordering
 from ..options import Options, executor_for
 from ..sharding import fetch
 from ..weights.overrides import SAVED_PARAMETERS, Supplied, borrow, named_values
-from .checkpoint import checkpoint_file
+from .checkpoint import check_same_model, checkpoint_file, read_header
+from .data_checks import check_indices, first_not_finite
+from .dataset import Dataset
 from .engine import Engine, Part
-from .identity import identify
+from .identity import Identity
 from .network import Network, with_values
+from .optimizer_forms import with_weights
 from .recipe import LossSpec, Recipe
 from .run import Run, StepReport
-from .saving import load_run, save_run
+from .saving import load_run, save_run, warn_of_old_rules
 from .storage import write_safetensors
 
 PathLike = str | os.PathLike[str]
@@ -86,28 +91,44 @@ class Trainer:
     ) -> None:
         if not isinstance(accumulate, int | np.integer) or accumulate < 1:
             raise OptionError(f"accumulate must be an integer of at least 1; found {accumulate!r}")
-        self._executor = executor = executor_for(options)
-        self.device = executor.placement.device
-        network = Network(
-            source := load(model),
-            initializers=initializers,
-            trainable=trainable,
-            frozen=frozen,
-            lora=lora,
-            pipeline=options.get("pipeline"),
-            precision=executor.compiler.target.precision,
-            recompute=recompute,
-            dropout=dropout,
-            update_statistics=update_statistics,
-            dump_dir=executor.compiler.dump_dir,
-        )
-        self._recipe = recipe = Recipe(network, loss, loss_parameters, optimizer, executor, keep_gradients)
-        weights = [*network.source.initializers.values(), *recipe.criterion.parameters]
-        executor.placement.shard([t for t in weights if t not in network.statistics], options.get("shard", ()))
+        source = load(model)
+        name = Path(model).name if isinstance(model, str | os.PathLike) else source.graph.name
+
+        def build(format_1: Format1 | None = None) -> tuple[Run, Identity]:
+            """With `format_1`, a run that began with release 0.1.0 goes on as it would have there."""
+            executor = executor_for(options)
+            network = Network(
+                source,
+                initializers=initializers,
+                trainable=trainable,
+                frozen=frozen,
+                lora=lora,
+                pipeline=options.get("pipeline"),
+                precision=executor.compiler.target.precision,
+                recompute=recompute,
+                dropout=dropout,
+                update_statistics=update_statistics,
+                dump_dir=executor.compiler.dump_dir,
+                format_1=format_1,
+            )
+            recipe = Recipe(network, loss, loss_parameters, optimizer, executor, keep_gradients)
+            weights = [*network.source.initializers.values(), *recipe.criterion.parameters]
+            executor.placement.shard([t for t in weights if t not in network.statistics], options.get("shard", ()))
+            run = Run(Engine(recipe, executor), executor, int(options.get("seed", 0)), int(accumulate))
+            return run, Identity(name, network.source, recipe.trained, recipe.variable)
+
+        self._build = build
+        self._run, self._identity = build()
+        self.device = self._engine.placement.device
         self._ordering = Ordering(self.device, options.get("stream"))
-        self._engine = Engine(recipe, executor)
-        self._run = Run(self._engine, executor, int(options.get("seed", 0)), int(accumulate))
-        self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else source.graph.name
+
+    @property
+    def _engine(self) -> Engine:
+        return self._run.engine
+
+    @property
+    def _recipe(self) -> Recipe:
+        return self._run.engine.recipe
 
     def step(self, inputs: Mapping[str, Any], labels: Any = None, *, stream: Any = None) -> jax.Array:
         """Trains on one batch, and returns its loss before the update. On a GPU it returns once the step is launched.
@@ -136,20 +157,45 @@ class Trainer:
 
     def prepare(self, inputs: Mapping[str, Any], labels: Any = None) -> None:
         """Compiles now what a step on a batch like this one will run. Nothing is trained."""
-        engine = Engine(self._recipe, Rehearsal(self._executor))
+        engine = Engine(self._recipe, Rehearsal(self._run.executor))
         parts = self._parts(self._as_mapping(inputs), labels)
         if self._run.is_whole(parts):
             engine.step(parts[0], self._run.key)
         else:
-            engine.apply(engine.measure(parts, self._run.key, {}, training=True)[0])
+            engine.apply(engine.measure(parts, self._run.key, {}, training=True))
+
+    def check(self, data: Dataset, batch_size: int = 8, *, drop_last: bool = False) -> None:
+        """Raises, with the data's name and the row, what its batches would. `fit` calls it. Nothing changes."""
+        size, inputs, criterion = min(batch_size, len(data)), self._as_mapping(data.inputs), self._recipe.criterion
+        where = ""
+        try:
+            part = self._parts(self._as_mapping(data[:size][0]), data[:size][1])[0]
+            probe = functools.cache(lambda: self._engine.output_types(part[0]))
+            criterion.check_shapes(*part, probe, thorough=True)
+            inputs, labels = criterion.separate(inputs, data.labels)
+            criterion.check_values(labels, probe)
+            check_indices(self._recipe.network.training, inputs)
+            if found := first_not_finite(inputs):  # some models expect such values
+                loss, terms = self.measure(*data[np.full(size, found[1])])
+                if terms and not np.isfinite(loss):
+                    raise InputError(f"row {found[1]}: input {found[0]!r} is not finite, and so the loss is not")
+            if (rest := len(data) % size) and not drop_last:
+                where = f"the last batch has {rest} of the {len(data)} rows: "
+                self._parts(self._as_mapping(data[-rest:][0]), data[-rest:][1])
+        except InputError as error:
+            raise InputError(f"{data.name}: {where}{error}") from error.__cause__
 
     def evaluate(self, inputs: Mapping[str, Any], labels: Any = None, *, stream: Any = None) -> jax.Array:
         """The batch's loss with the current weights, in inference mode."""
+        return self.measure(inputs, labels, stream=stream)[0]
 
+    def measure(self, inputs: Mapping[str, Any], labels: Any = None, *, stream: Any = None) -> tuple[jax.Array, Any]:
+        """`evaluate`'s loss, and how many terms it is the mean of: its weight in a mean over batches."""
         self.wait()
 
-        def loss(parts: list[Part]) -> jax.Array:
-            return self._engine.measure(parts, self._run.key, {}, training=False)[0].loss
+        def loss(parts: list[Part]) -> tuple[jax.Array, Any]:
+            measured = self._engine.measure(parts, self._run.key, {}, training=False)
+            return measured.loss, measured.terms
 
         return self._ordered(loss, inputs, labels, stream)
 
@@ -170,14 +216,9 @@ class Trainer:
         self.wait()
 
         def gradients(parts: list[Part]) -> dict[str, jax.Array]:
-            return self._engine.unscaled(self._engine.measure(parts, self._run.key, {}, training=True)[0])
+            return self._engine.unscaled(self._engine.measure(parts, self._run.key, {}, training=True))
 
         return self._ordered(gradients, inputs, labels, None)
-
-    def count_terms(self, inputs: Mapping[str, Any], labels: Any = None) -> int:
-        """How many terms this batch's loss is the mean of: its weight in a mean over batches."""
-        criterion = self._recipe.criterion
-        return criterion.count(*criterion.separate(self._as_mapping(inputs), labels))
 
     def _ordered(self, function: Any, inputs: Mapping[str, Any], labels: Any, stream: Any) -> Any:
         """`function` of the checked batch, in order with the caller's stream."""
@@ -196,6 +237,7 @@ class Trainer:
         return self._recipe.network.batches.parts(*self._recipe.criterion.separate(inputs, labels))
 
     def _as_mapping(self, inputs: Any) -> Mapping[str, Any]:
+        refuse_after_fork()
         network = self._recipe.network
         if not isinstance(inputs, Mapping):
             check_inputs(network.source.graph.inputs, inputs)  # raises, with the names that it expects
@@ -241,6 +283,7 @@ class Trainer:
 
     def set_parameters(self, values: Supplied) -> None:
         """Replaces the named trainable weights or running statistics with copies of `values`."""
+        refuse_after_fork()
         engine, state = self._engine, self._engine.state
         current, replaced = state.parameters | state.statistics, {}
         for name, value in named_values(values).items():
@@ -251,7 +294,9 @@ class Trainer:
         parameters, statistics = (
             {n: replaced.get(n, v) for n, v in d.items()} for d in (state.parameters, state.statistics)
         )
-        engine.state = replace(state, parameters=parameters, statistics=statistics)
+        with jax.enable_x64(True):
+            optimizer = with_weights(state.optimizer, replaced)
+        engine.state = replace(state, parameters=parameters, statistics=statistics, optimizer=optimizer)
 
     @property
     def step_count(self) -> int:
@@ -273,7 +318,7 @@ class Trainer:
     @property
     def compile_count(self) -> int:
         """How many executables have been made for batches."""
-        return self._executor.compiler.compile_count
+        return self._run.executor.compiler.compile_count
 
     def save_checkpoint(self, path: PathLike, extra: Any = None) -> None:
         """Saves all that the run needs to go on, to the folder `path`. A kill leaves the earlier checkpoint whole.
@@ -281,21 +326,27 @@ class Trainer:
         Args:
             extra: Anything that JSON can hold, such as a position in the data. `load_checkpoint` returns it.
         """
+        refuse_after_fork()
         try:
             self.wait()
         finally:
-            save_run(self._run, checkpoint_file(path), self._identity, extra)
+            save_run(self._run, checkpoint_file(path), self._identity.fields, extra)
 
     def load_checkpoint(self, path: PathLike) -> Any:
         """Goes on from a checkpoint, saved on any devices. Returns its `extra`. An error changes nothing."""
         self.wait()
-        return load_run(self._run, checkpoint_file(path), self._identity)
-
-    @functools.cached_property
-    def _identity(self) -> dict[str, Any]:
-        shapes = {tensor.name: list(tensor.shape) for tensor in self._recipe.trained}
-        checksums = identify(self._recipe.network.source, self._recipe.variable)
-        return {"model": Path(self._name).name, "parameters": shapes, **checksums}
+        header = read_header(file := checkpoint_file(path))
+        is_old = header.get("began_as", header["version"]) == 1
+        format_1 = Format1(header["parameters"], header["frozen"]) if is_old else None
+        run, identity = (
+            self._build(format_1) if is_old or self._recipe.network.format_1 else (self._run, self._identity)
+        )
+        check_same_model(file, header, identity.fields)
+        load_run(run, file, header)
+        if is_old and not self._recipe.network.format_1:
+            warn_of_old_rules(file, self._recipe)
+        self._run, self._identity = run, identity
+        return header["extra"]
 
     def export(self, path: PathLike, *, merge: bool = True) -> None:
         """Saves the tuned model for inference, with the inputs, outputs, opset and metadata that it came with.
@@ -318,7 +369,7 @@ class Trainer:
         """
         if (objective := self._recipe.graph_objective) is None:
             raise UnsupportedError("a loss that is a Python function cannot be saved as ONNX")
-        model = with_values(objective.finish.run(objective.model), self._values())
+        model = with_values(objective.finished(), self._values())
         self._write(lambda: save(model, path))
 
     def save_parameters(self, path: PathLike) -> None:
@@ -333,8 +384,8 @@ class Trainer:
         self._write(lambda: write_safetensors(Path(path), values, metadata))
 
     def _values(self) -> dict[str, np.ndarray]:
-        state = self._engine.state
-        return {name: fetch(array) for name, array in (state.parameters | state.statistics).items()}
+        refuse_after_fork()
+        return {name: fetch(x) for name, x in (self._engine.tuned() | self._engine.state.statistics).items()}
 
     def _write(self, write: Callable[[], None]) -> None:
         if self._engine.placement.writes_files:

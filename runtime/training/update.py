@@ -1,5 +1,6 @@
 """The state of a run, and the pure function that advances it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,11 +36,16 @@ class State:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Measured:
-    """What a forward and backward pass give. A parameter that the loss does not depend on has no gradient here."""
+    """What a forward and backward pass give. A parameter that the loss does not depend on has no gradient here.
+
+    Attributes:
+        terms: How many the loss is the mean of.
+    """
 
     loss: Array
     gradients: dict[str, Array]
     statistics: dict[str, Array]
+    terms: Array = None
 
 
 def initial_state(
@@ -71,19 +77,26 @@ def update(
     target: Target,
     state: State,
     measured: Measured,
+    again: Callable[[dict[str, Array]], Measured] | None = None,
 ) -> tuple[State, dict[str, Array], Array]:
     """The next state, the gradients, and a report: the loss, the gradient norm and any loss scale.
 
-    Unless the loss and the norm are finite, the weights stay.
+    Unless the loss and the norm are finite, the weights stay. `again` measures the batch at other weights.
     """
     gradients = full_gradients(state, measured)
     norm = _norm([gradients[name] for name in measured.gradients], target)
     has_loss = jnp.isfinite(measured.loss)
     is_good = has_loss & jnp.isfinite(norm)
 
+    def slope_at(parameters: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        assert again is not None
+        found = again(parameters)
+        return found.loss, full_gradients(state, found)
+
     def advanced(old: State, gradients: dict[str, Array]) -> State:
         with _default_types(old.parameters):
-            changes, moments = optimizer.update(gradients, old.optimizer, old.parameters, value=measured.loss)
+            known = {"value": measured.loss, "slope_at": slope_at if again else None}
+            changes, moments = optimizer.update(gradients, old.optimizer, old.parameters, **known)
             moved = optax.apply_updates(old.parameters, changes)
         parameters = old.parameters | {name: moved[name] for name in measured.gradients}
         new = replace(old, parameters=parameters, optimizer=moments, statistics=old.statistics | measured.statistics)
@@ -116,9 +129,18 @@ def _rescaled(state: State, is_good: Array, overflowed: Array) -> State:
     return replace(state, loss_scale=scale, good_steps=jnp.where(overflowed | grows, 0, good_steps))
 
 
-def blend(first: Measured, second: Measured, share: Array) -> Measured:
-    """The mean of two batches, of whose terms the second has this share."""
+def blend(first: Measured, second: Measured) -> Measured:
+    """The weighted mean of two batches. One whose labels are all ignored has no loss, and no weight."""
+    terms = first.terms + second.terms
+    share = second.terms / terms
+
+    def either(a: Array, b: Array, both: Array) -> Array:
+        return jnp.where(first.terms == 0, b, jnp.where(second.terms == 0, a, both))
+
     loss, gradients = jax.tree.map(
-        lambda a, b: a + (b - a) * share.astype(a.dtype), (first.loss, first.gradients), (second.loss, second.gradients)
+        lambda a, b: either(a, b, a + (b - a) * share.astype(a.dtype)),
+        (first.loss, first.gradients),
+        (second.loss, second.gradients),
     )
-    return Measured(loss, gradients, second.statistics)
+    statistics = jax.tree.map(lambda a, b: either(a, b, b), first.statistics, second.statistics)
+    return Measured(loss, gradients, statistics, terms)

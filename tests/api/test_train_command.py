@@ -14,6 +14,7 @@ import safetensors.numpy
 
 import suture
 from suture.cli import main
+from suture.graph.errors import StorageError
 from tests.runtime.training import models
 from tests.support import run_onnxruntime
 
@@ -73,11 +74,48 @@ def test_trains_evaluates_and_exports(train):
         ("-o tuned.onnx --labels y", "no array 'y', only ['x', 'labels']"),
         ("-o tuned.onnx --optimizer adamax", "one of adamw, adam, sgd"),
         ("-o tuned.onnx --data uneven.npz", "x [3, 4], the labels [2]"),
+        ("-o tuned.onnx --data class.npz", "class.npz: row 19: labels 'labels': expected a class from 0 to 2"),
+        ("-o tuned.onnx --eval-data class.npz", "class.npz: row 19"),
+        ("-o tuned.onnx --eval-data narrow.npz", "narrow.npz: input 'x': expected the shape ['batch', 4]"),
+        ("--checkpoint train.npz", "cannot write train.npz/checkpoint.safetensors"),
     ],
 )
 def test_mistakes_are_named_before_training(train, options, message):
     np.savez("uneven.npz", x=np.ones((3, 4)), labels=np.ones(2, int))
+    np.savez("class.npz", x=np.ones((20, 4)), labels=[0] * 19 + [3])
+    np.savez("narrow.npz", x=np.ones((20, 3)), labels=[0] * 20)
     assert message in train(f"model.onnx --data train.npz {options}")[0]
+    assert not list(Path().glob("tuned.onnx*"))
+
+
+def test_a_data_file_that_another_model_reads_is_found_before_training(train):
+    onnx.save(models.classifier(hidden=300), "large.onnx", save_as_external_data=True, location="large.data")
+    suture.save("large.onnx", "tuned.onnx")
+    Path("tuned.onnx").rename("best.onnx")
+    assert "best.onnx reads it too" in train("large.onnx --data train.npz -o tuned.onnx --metrics log.jsonl")[0]
+    assert not Path("log.jsonl").exists()
+
+
+@pytest.mark.parametrize("steps", [1, 300])
+def test_a_run_that_has_diverged_stops_and_exports_nothing(train, steps):
+    line = "model.onnx --data train.npz --optimizer sgd --lr 1e30 --epochs 100 --metrics log.jsonl -o tuned.onnx"
+    assert "the run has diverged" in train(f"{line} --max-steps {steps}")[0]
+    assert len(records("log.jsonl")) < 7
+    assert not list(Path().glob("tuned.onnx*"))
+
+
+def test_a_failed_export_leaves_a_checkpoint_to_go_on_from(train, monkeypatch):
+    def fill_the_disk(*_, **__):
+        raise StorageError("No space left on device")
+
+    line = "model.onnx --data train.npz --lr 0.1"
+    Path("tuned.onnx.checkpoint").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(suture.Trainer, "export", fill_the_disk)
+        said = train(f"{line} -o tuned.onnx")[0]
+    assert said.endswith("device\nthe run is saved at step 3, and goes on from the checkpoint tuned.onnx.checkpoint.1")
+    assert train(f"{line} -o tuned.onnx --checkpoint tuned.onnx.checkpoint.1")[0] == train(f"{line} -o whole.onnx")[0]
+    assert Path("tuned.onnx").read_bytes() == Path("whole.onnx").read_bytes()
 
 
 def test_resuming_with_other_settings_is_refused(train):

@@ -15,6 +15,10 @@ def test_use_after_a_fork_says_what_to_do():
         lambda: session(inputs),
         lambda: trainer.step(inputs, labels),
         lambda: trainer.predict(inputs),
+        lambda: session.update_initializers({}),
+        lambda: session.prepare({"batch": 3}),
+        lambda: trainer.parameters,
+        lambda: trainer.to_model(),
         lambda: suture.compile(classifier()),
     ]
     context = multiprocessing.get_context("fork")
