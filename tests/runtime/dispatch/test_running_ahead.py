@@ -1,8 +1,10 @@
 """Calls that return before they end, as on a GPU. On a CPU, a stand-in for the device tells what was waited for."""
 
 import dataclasses
+import gc
 import json
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -160,3 +162,26 @@ def test_the_caller_may_overwrite_an_input_at_once(monkeypatch):
     suture.compile(classifier())(inputs)
     arrays = [array for array in fed if isinstance(array, np.ndarray)]
     assert arrays and not any(np.shares_memory(array, own) for array in arrays for own in (inputs["x"], labels))
+
+
+def test_a_dropped_trainer_frees_its_weights_with_a_step_in_flight():
+    trainer = suture.Trainer(classifier())
+    for seed in range(2):
+        trainer.step(*batch(seed))
+    gc.collect()
+    gc.disable()
+    try:
+        engine = weakref.ref(trainer._engine)
+        del trainer
+        assert engine() is None
+    finally:
+        gc.enable()
+
+
+def test_a_step_that_fails_late_is_named_and_saved(tmp_path):
+    data = suture.Dataset({"x": np.concatenate([GOOD["x"], BAD["x"], GOOD["x"], GOOD["x"]])}, np.zeros(8, int))
+    trainer = suture.Trainer(computed(), trainable="table")
+    with pytest.raises(suture.SutureError, match="in the rows 2, 3: step 2 was skipped"):
+        suture.fit(trainer, data, batch_size=2, shuffle=False, checkpoint=tmp_path, metrics=tmp_path / "log")
+    assert [json.loads(line)["step"] for line in (tmp_path / "log").read_text().splitlines()] == [1, 2, 3]
+    assert trainer.load_checkpoint(tmp_path)["result"]["skipped_steps"] == 1
