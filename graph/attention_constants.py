@@ -1,5 +1,6 @@
-"""Finds the scalars that some exporters store as initializers, but that belong to an attention's mask and scale."""
+"""Finds the scalars and booleans that some exporters store as initializers, but that make a softmax's mask or scale."""
 
+from .attention import ATTENTION
 from .ir import Constant, Model, Tensor
 from .traits import ELEMENTWISE, RESHAPES
 
@@ -14,6 +15,8 @@ def attention_constants(model: Model) -> set[Constant]:
         if node.kind == "Softmax" and node.outputs[0].outputs:
             guards = [reader for reader in node.outputs[0].outputs if reader.kind == "Where"]
             pending += [(node.inputs[0], False), *((guard.inputs[1], False) for guard in guards)]
+        elif node.kind == ATTENTION:
+            pending += [(mask, False) for mask in node.inputs[4:5] if mask.name]
     seen = set(pending)
     while pending:
         tensor, is_before_scores = pending.pop()
@@ -24,5 +27,5 @@ def attention_constants(model: Model) -> set[Constant]:
             found = {(operand, is_before_scores or is_scores) for operand in producer.inputs} - seen
             seen |= found
             pending += found
-    scalars = {tensor for tensor, _ in seen if isinstance(tensor, Constant) and not tensor.shape}
-    return scalars.difference(model.graph.inputs)
+    stored = {tensor for tensor, _ in seen if isinstance(tensor, Constant)}
+    return {tensor for tensor in stored if not tensor.shape or tensor.dtype == bool}.difference(model.graph.inputs)

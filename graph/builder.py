@@ -44,7 +44,8 @@ class Builder:
     """Collects new nodes in `nodes`; the caller places them in a graph.
 
     A Python number or list becomes a constant of the type that the op's schema ties it to. An output gets its dtype
-    wherever the schema settles it, and no `dims`.
+    wherever the schema settles it, and no `dims`. `inlines_kernels` is for nodes that go to no model, and so can
+    call no local function.
     """
 
     def __init__(self, model: Model) -> None:
@@ -52,6 +53,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.scope = ""
         self.metadata: dict[str, str] = {}
+        self.inlines_kernels = False
         self._constants: dict[tuple[object, ...], Tensor] = {}
         self._kernels: dict[str, str] = {}
         graphs = list(model.graph.walk())
@@ -141,15 +143,21 @@ class Builder:
         Its nodes are those of `body(builder, *inputs, **attrs)`, which may depend only on `attrs` and on the inputs'
         dtypes and ranks. Calls that agree on these share one function.
         """
+        if self.inlines_kernels:
+            return list(body(self, *inputs, **attrs))[:outputs]
         key = repr((name, outputs, attrs, [tensor and (tensor.dtype, tensor.rank) for tensor in inputs]))
         if key not in self._kernels:
-            function = self._function(body, inputs, attrs)
+            function = self._function(body, inputs, outputs, attrs)
             function.name = self._kernels[key] = self.names.fresh(name)
             self.model.functions.append(function)
         return self.node(self._kernels[key], inputs, outputs, SUTURE_DOMAIN, **attrs)
 
     def _function(
-        self, body: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], attrs: dict[str, Any]
+        self,
+        body: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Tensor | None],
+        outputs: int,
+        attrs: dict[str, Any],
     ) -> onnx.FunctionProto:
         formals = [Variable(f"input{position}", tensor and tensor.dtype) for position, tensor in enumerate(inputs)]
         for formal, tensor in zip(formals, inputs):
@@ -157,7 +165,7 @@ class Builder:
         inner = self.child()
         inner.scope, inner.metadata = "", {}
         results = body(inner, *(tensor and formal for formal, tensor in zip(formals, inputs)), **attrs)
-        results = [inner.Identity(tensor) for tensor in results]
+        results = [inner.Identity(tensor) for tensor in results[:outputs]]
         used = {""} | {node.domain for node in Graph(inner.nodes).all_nodes()}
         function = onnx.FunctionProto(
             domain=SUTURE_DOMAIN,

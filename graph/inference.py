@@ -58,6 +58,15 @@ def _infer(proto: onnx.ModelProto) -> onnx.GraphProto:
         raise ModelError(f"the model's types are inconsistent: {error}") from None
 
 
+def complete_dims(model: Model) -> None:
+    """For a static graph that a pass has added to: infers the new tensors' dims, and keeps those that were traced."""
+    traced = {tensor: tensor.dims for tensor in model.graph.defined() if not isinstance(tensor, Constant)}
+    if None in traced.values():
+        infer_types(model)
+        for tensor, dims in traced.items():
+            tensor.dims = tensor.dims if dims is None else dims
+
+
 class _Skeleton(Writer):
     """Reads no weight that cannot decide a shape, so variants that differ only in those share the result."""
 

@@ -74,6 +74,8 @@ def is_random(kind: str) -> bool:
 def draws(node: Node, inputs: Collection[Tensor] = ()) -> bool:
     """Whether this node may draw random numbers. A Dropout that is off for good does not; `inputs` may change."""
     kind = node.attrs.get("forward_op", node.kind)
+    if kind == "suture.FusedAttention":
+        return len(node.inputs) > 9  # only a dropout that is on has operands there
     if kind != "Dropout":
         return is_random(kind)
     _, _, mode = (*node.operands[: node.attrs.get("forward_inputs")], None, None)[:3]

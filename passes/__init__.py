@@ -1,9 +1,9 @@
 """Graph-to-graph passes, and the pipeline that orders, checks and dumps them. Nothing here imports JAX."""
 
+from .attention import FuseAttention
 from .cpu.channels_last import ChannelsLast
 from .cpu.widen_vector_products import WidenVectorProducts
 from .expose import Expose
-from .gpu.fuse_attention import FuseAttention
 from .gradient import Gradient
 from .layout_external_data import LayoutExternalData
 from .mixed_precision import MixedPrecision

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from ..graph import Builder, Constant, Graph, Model, Node, Tensor, dtypes, infer_types, normalize, prune, rewrite
+from ..graph.attention import ATTENTION
 from ..graph.edit import constant_of
 from ..graph.errors import OptionError
 from .pipeline.base import Pass
@@ -42,7 +43,7 @@ class MixedPrecision(Pass):
             raise OptionError(f"mixed-precision: dtype must be bfloat16 or float16; found {self.dtype!r}")
 
     def apply(self, model: Model) -> None:
-        normalize(model)
+        normalize(model, to_compile=True)
         if self.dtype == "bfloat16":  # convolutions and pools take it from this opset on
             model.opsets[""] = max(model.opsets[""], 22)
         infer_types(model)
@@ -62,7 +63,8 @@ class _Narrower:
     def narrow(self, b: Builder, node: Node) -> list[Tensor] | None:
         if node.kind == "Shape" and node.inputs[0] in self._originals:
             return [b.Shape(self._originals[node.inputs[0]], **node.attrs)]
-        floats = [tensor for tensor in node.inputs if tensor.name and tensor.dtype == np.float32]
+        data = node.inputs[:3] if node.kind == ATTENTION else node.inputs  # its masks stay wide
+        floats = [tensor for tensor in data if tensor.name and tensor.dtype == np.float32]
         if not floats or not self._runs_narrow(node, floats):
             return None
         operands = [
@@ -80,7 +82,7 @@ class _Narrower:
     def _runs_narrow(self, node: Node, floats: list[Tensor]) -> bool:
         if any(tensor.name and tensor.dtype is None for tensor in (*node.inputs, *node.outputs)):
             return False
-        if node.kind in NARROWED:
+        if node.kind in NARROWED or node.kind == ATTENTION:
             return not _computes_angles(node)
         wide = [tensor for tensor in floats if tensor not in self._originals]
         if node.kind == "Add" and len(wide) == 1:

@@ -70,7 +70,7 @@ class Placement:
                     self._specs[tensor.name] = self._even_split(tensor) if spec is None else self._checked(tensor, spec)
 
     def _even_split(self, tensor: Constant) -> PartitionSpec:
-        axes = [axis for axis, size in enumerate(tensor.shape) if size and size % self._ways == 0]
+        axes = [axis for axis, size in enumerate(tensor.shape) if size and size % self.ways == 0]
         if not axes:
             return PartitionSpec()
         return PartitionSpec(*[None] * max(axes, key=tensor.shape.__getitem__), self._axis)
@@ -84,7 +84,8 @@ class Placement:
         return spec
 
     @property
-    def _ways(self) -> int:
+    def ways(self) -> int:
+        """Into how many parts a batch is split."""
         return 1 if self.mesh is None else self.mesh.shape[self._axis]
 
     def of(self, weight: str | None = None) -> Sharding:
@@ -95,7 +96,7 @@ class Placement:
 
     def of_batch(self, array: Any) -> Sharding:
         """An array that does not divide evenly over the mesh, like a short batch, is replicated."""
-        if self.mesh is not None and math.prod(array.shape) and array.ndim and array.shape[0] % self._ways == 0:
+        if self.mesh is not None and math.prod(array.shape) and array.ndim and array.shape[0] % self.ways == 0:
             return NamedSharding(self.mesh, PartitionSpec(self._axis))
         return self.of()
 

@@ -9,10 +9,11 @@ from .opsets import upgrade_opset
 from .rewrites import rewrite_fused_ops
 
 
-def normalize(model: Model) -> None:
+def normalize(model: Model, *, to_compile: bool = False) -> None:
     """Leaves only standard ops of MIN_OPSET or later where it can, and all initializers in the main graph.
 
-    Loading leaves a model as the file has it. A pass or lowering that reads ops calls this first.
+    Loading leaves a model as the file has it. A pass or lowering that reads ops calls this first. With `to_compile`,
+    ONNX's Attention becomes Suture's own op too.
     """
     inline_functions(model)
     if model.opsets.get("", 13) < 13:
@@ -22,7 +23,7 @@ def normalize(model: Model) -> None:
     for node in model.graph.all_nodes():
         if node.kind == "Constant":
             node.attrs = {"value": Constant.from_attributes(node.attrs)}
-    rewrite_fused_ops(model)
+    rewrite_fused_ops(model, late=to_compile)
 
 
 def _hoist_initializers(model: Model) -> None:

@@ -51,6 +51,13 @@ def sizes(tensor: Tensor) -> tuple[int, ...]:
     return tensor.dims  # type: ignore[return-value]
 
 
+def typed(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """Gives a new tensor of a static graph its dims."""
+    if tensor.dims is None:
+        tensor.dims = tuple(dims)
+    return tensor
+
+
 def literal(tensor: Tensor) -> np.ndarray | None:
     """The value of a Constant node. An initializer has none here, since it can be swapped."""
     producer = tensor.producer

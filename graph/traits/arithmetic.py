@@ -49,7 +49,7 @@ def cached_attention(inputs: Sequence[Shape], result: Shape, attrs: Mapping[str,
 
 
 def attention_gradient(inputs: Sequence[Shape], result: Shape, attrs: Mapping[str, Any]) -> int:
-    return attention(inputs[1:], result, attrs) * 5 // 2  # it makes the scores again
+    return attention(inputs[2:], result, attrs) * 5 // 2  # it makes the scores again
 
 
 def recurrence(inputs: Sequence[Shape], result: Shape, attrs: Mapping[str, Any]) -> int:

@@ -47,7 +47,7 @@ _ROWS = {
     "Cast Identity": Traits(Family.ELEMENTWISE, Cost.FREE, axes.broadcast),
     "Flatten Reshape Squeeze Unsqueeze": Traits(Family.RESHAPE, Cost.FREE),
     "Shape Size": Traits(Family.SHAPE, Cost.LIGHT),
-    "CastLike Constant Expand": Traits(cost=Cost.FREE),
+    "CastLike Constant Expand suture.PartlyRead": Traits(cost=Cost.FREE),
     "Transpose": Traits(cost=Cost.FREE, axis_map=axes.transposed),
     "Concat": Traits(cost=Cost.FUSED, axis_map=axes.along_axis),
     "Slice": Traits(cost=Cost.FUSED, axis_map=axes.sliced),

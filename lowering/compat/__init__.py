@@ -52,8 +52,3 @@ def compile_lowered(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax
             raise
     # A small loop holds a barrier, which the emitter that makes one kernel of such a loop does not know.
     return lowered.compile(options | {_DISABLED_PASSES: f"{options[_DISABLED_PASSES]},small-while-loop-hoisting"})
-
-
-def cudnn_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
-    """Unscaled attention over [batch, length, heads, size]."""
-    return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0, implementation="cudnn")

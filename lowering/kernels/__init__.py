@@ -2,5 +2,16 @@
 
 from . import attention, rows
 from .cpu import channels_last, convolution, extremes, products, softmax, winograd
+from .gpu import cudnn_attention
 
-__all__ = ["attention", "channels_last", "convolution", "extremes", "products", "rows", "softmax", "winograd"]
+__all__ = [
+    "attention",
+    "channels_last",
+    "convolution",
+    "cudnn_attention",
+    "extremes",
+    "products",
+    "rows",
+    "softmax",
+    "winograd",
+]

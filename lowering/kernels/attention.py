@@ -1,118 +1,41 @@
-"""The kernels that FuseAttention emits: cuDNN's flash attention where it applies, and plain XLA elsewhere."""
+"""The attention op, as its standard body computes it. `gpu/cudnn_attention` has the case of a fused kernel."""
 
-import functools
-import math
-from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ...graph import Node
-from ...graph.attention import DIFFERENTIATED, MASKED
-from .. import compat
-from ..ops.numerics import widened
+from ...graph.attention import ATTENTION, Operands, given
 from ..registry import lowers
-from ..tracing.context import Array, current
+from ..tracing.context import Array
 
-_MAX_CUDNN_HEAD_SIZE = 128  # Hopper takes 256, but earlier cards do not
-
-
-@lowers("suture.FusedAttention")
-def fused_attention(q: Array, k: Array, v: Array, *masks: Array, node: Node, guarded: int = 0) -> Array:
-    is_training = DIFFERENTIATED in node.metadata
-    attend = _attention(q, k, v, *masks, guarded=guarded, is_training=is_training)
-    # The backward node traces the same call, and XLA merges the two only if both keep the residuals.
-    return jax.vjp(attend, q, k, v)[0] if is_training else attend(q, k, v)
+# Beyond this a key could outscore the finite mask that hides it from another sequence.
+_MAX_KEY = 2.0**26
 
 
-@lowers("suture.FusedAttentionGrad")
-def fused_attention_gradient(dy: Array, q: Array, k: Array, v: Array, *masks: Array, guarded: int = 0) -> Array:
-    return jax.vjp(_attention(q, k, v, *masks, guarded=guarded, is_training=True), q, k, v)[1](dy)
+@lowers(ATTENTION)
+def attention(*operands: Array, node: Node, interpreter: Any, **attrs: Any) -> tuple[Array, ...]:
+    return tuple(interpreter.lower_body(node, given(kept_apart(Operands(*operands), node))))
 
 
-def _attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    scale: Array = None,
-    bias: Array = None,
-    keep: Array = None,
-    fill: Array = None,
-    *,
-    guarded: int,
-    is_training: bool,
-) -> Callable[[Array, Array, Array], Array]:
-    is_masked = bias is not None or keep is not None
-    implementation = cudnn_attention if suits_cudnn(q, k, v, is_masked and is_training) else plain_attention
-    return functools.partial(implementation, scale=scale, bias=bias, keep=keep, fill=fill, guarded=guarded)
+@lowers(f"{ATTENTION}Grad")
+def attention_gradient(*operands: Array, node: Node, interpreter: Any, **attrs: Any) -> tuple[Array, ...]:
+    return tuple(interpreter.lower_body(node, operands))
 
 
-def plain_attention(
-    q: Array, k: Array, v: Array, *, scale: Array, bias: Array, keep: Array, fill: Array, guarded: int
-) -> Array:
-    if scale is not None and q.dtype == np.float16:  # whose unscaled product could overflow
-        q, scale = q * scale.astype(q.dtype), None
-    scores = widened(jnp.einsum("...qd,...kd->...qk", q, k))
-    if scale is not None:
-        scores = scores * scale.astype(scores.dtype)
-    if keep is not None:
-        scores = jnp.where(keep, scores, fill.astype(scores.dtype))
-    if bias is not None:
-        scores = scores + bias.astype(scores.dtype)
-    return jnp.matmul(_softmax(scores, bool(guarded), v.dtype), v)
+def is_differentiated(node: Node) -> bool:
+    return len(node.outputs) > 1
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _softmax(scores: Array, guarded: bool, dtype: np.dtype) -> Array:
-    """With a derivative that needs only the result, and that is zero in a row which the guard has cleared."""
-    weights = jax.nn.softmax(scores)
-    return (jnp.where(jnp.isnan(weights), 0, weights) if guarded else weights).astype(dtype)
+def kept_apart(x: Operands, node: Node, bounds_keys: bool = False) -> Operands:
+    """Operands with which a NaN spoils its own sequence and no other in its row, although zero times NaN is NaN.
 
-
-@_softmax.defjvp
-def _softmax_jvp(guarded: bool, dtype: np.dtype, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    weights = _softmax(*primals, guarded, dtype)
-    wide, (change,) = widened(weights), tangents
-    return weights, (wide * (change - (wide * change).sum(-1, keepdims=True))).astype(dtype)
-
-
-def suits_cudnn(q: Array, k: Array, v: Array, needs_even_lengths: bool) -> bool:
-    size = q.shape[-1]
-    return (
-        current().target.has_cudnn_attention
-        and q.dtype.name in ("float16", "bfloat16")
-        and q.ndim in (3, 4)
-        and size == v.shape[-1] <= _MAX_CUDNN_HEAD_SIZE
-        and size % 8 == 0
-        and min(q.shape[-2], k.shape[-2]) > 1
-        and not (needs_even_lengths and (q.shape[-2] % 2 or k.shape[-2] % 2))
-    )
-
-
-def cudnn_attention(
-    q: Array, k: Array, v: Array, *, scale: Array, bias: Array, keep: Array, fill: Array, guarded: int
-) -> Array:
-    """cuDNN is never shown a row with every key masked, which it would turn into NaN or a wrong gradient."""
-    factor = jnp.float32(1) if scale is None else widened(scale)
-    if keep is not None:
-        hidden = jnp.where(keep, 0, widened(fill))
-        bias = hidden if bias is None else hidden + widened(bias)
-    if bias is None:
-        return _flash_attention((q * factor).astype(q.dtype), k, v, None)
-    bias = widened(bias).reshape((1,) * (q.ndim - bias.ndim) + bias.shape)
-    peak = bias.max(-1, keepdims=True)
-    is_empty = peak == -np.inf
-    shifted = jnp.where(is_empty, 0, jnp.maximum(jnp.subtract(bias, peak), MASKED / 2)).astype(q.dtype)
-    # A finite mask over a whole row swallows the scores, and the model weighs its keys equally.
-    y = _flash_attention((q * jnp.where(peak <= MASKED, 0, factor)).astype(q.dtype), k, v, shifted)
-    return jnp.where(is_empty, 0 if guarded else math.nan, y)
-
-
-def _flash_attention(q: Array, k: Array, v: Array, bias: Array) -> Array:
-    if q.ndim == 3:
-        return _flash_attention(q[:, None], k[:, None], v[:, None], None if bias is None else bias[:, None])[:, 0]
-    if bias is not None:
-        bias = jnp.broadcast_to(bias, (*bias.shape[:2], q.shape[2], k.shape[2]))
-    # The swaps cancel the exporter's own, so that cuDNN reads the projections where they lie.
-    return compat.cudnn_attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), bias).swapaxes(1, 2)
+    A training step has no need of it, since any NaN reaches the sum that it differentiates.
+    """
+    if x.segments is None or is_differentiated(node):
+        return x
+    is_sound = (jnp.isfinite(x.k) & jnp.isfinite(x.v).all(-1, keepdims=True)).all((1, 3))
+    is_spoiled = ((x.segments[:, :, None] == x.segments[:, None]) & ~is_sound[:, None]).any(-1)
+    k, v = (jnp.where(jnp.isfinite(each), each, 0) for each in (x.k, x.v))
+    q = jnp.where(is_spoiled[:, None, :, None], jnp.nan, x.q)
+    return x._replace(q=q, k=jnp.clip(k, -_MAX_KEY, _MAX_KEY) if bounds_keys else k, v=v)

@@ -1,4 +1,4 @@
-"""The kernel of dead-row elimination."""
+"""The kernels that skip dead rows."""
 
 from ..registry import lowers
 from ..tracing.context import Array
@@ -6,4 +6,9 @@ from ..tracing.context import Array
 
 @lowers("suture.MoveRows")
 def move_rows(x: Array, sources: Array, destinations: Array) -> Array:
-    return x.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return x.at[sources].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@lowers("suture.PartlyRead")
+def partly_read(x: Array, is_read: Array) -> Array:
+    return x

@@ -71,7 +71,8 @@ class TraceTimeValues:
         settings = {tensor for tensor in small if not dtypes.is_float(tensor.dtype) or tensor.weight.size == 1}
         self.nodes: set[Node] = set()
         self.initializers: set[Tensor] = {t for t in graph.initializers if t.dtype == object}
-        self.initializers |= (shape_constants(model) | attention_constants(model)) & small
+        self.initializers |= shape_constants(model) & small
+        self.initializers |= {t for t in attention_constants(model) if t in small or t.dtype == bool}
         nodes = list(_in_running_order(graph.nodes))
         needed = {node: _operands(node, "known") for node in nodes}
         constant, from_settings = _derivable(nodes, small), _derivable(nodes, settings)

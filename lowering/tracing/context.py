@@ -51,6 +51,11 @@ class Target:
         return self.has_cudnn and self.compute_capability >= 8
 
     @property
+    def packs_attention(self) -> bool:
+        """Whether attention over several sequences in a row costs less than moving their rows apart for it."""
+        return self.platform == "gpu"
+
+    @property
     def has_streams(self) -> bool:
         return self.platform == "gpu"
 
@@ -119,6 +124,7 @@ class Trace:
 
 
 _CURRENT: ContextVar[Trace] = ContextVar("trace")
+_HOST = Trace(Target())
 
 
 def current() -> Trace:
@@ -139,6 +145,17 @@ def tracing(trace: Trace) -> Iterator[Trace]:
             np.errstate(all="ignore"),
         ):
             yield trace
+    finally:
+        _CURRENT.reset(token)
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Lets rules run on NumPy arrays, at a fraction of the cost of `tracing`."""
+    token = _CURRENT.set(_HOST)
+    try:
+        with np.errstate(all="ignore"):
+            yield
     finally:
         _CURRENT.reset(token)
 

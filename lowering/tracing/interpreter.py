@@ -1,6 +1,7 @@
 """Runs nodes through their rules, on tracers and on the values that are known while tracing."""
 
 import contextlib
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
 from typing import Any
@@ -15,7 +16,19 @@ from ...graph.normalize.functions import instantiate, key_of, local_functions, s
 from ...graph.schemas import draws
 from ..kernels.cpu.fusion_barriers import apart_from_reductions, fusion_ends, unfused
 from ..registry import RULES, TRACED_RULES, Rule
-from .context import Array, check_host_size, check_size, current, in_iteration, is_known, is_traced, known
+from .context import (
+    Array,
+    Target,
+    Trace,
+    check_host_size,
+    check_size,
+    current,
+    in_iteration,
+    is_known,
+    is_traced,
+    known,
+    tracing,
+)
 
 Values = MutableMapping[Tensor, Any]
 
@@ -32,6 +45,7 @@ class Interpreter:
 
     def __init__(self, model: Model, on_host: Collection[Node] = ()) -> None:
         self._opsets = model.opsets
+        self._model = model
         self._functions = local_functions(model)
         self._early = on_host
         self._fusion_ends = fusion_ends(model.graph)
@@ -68,7 +82,7 @@ class Interpreter:
 
         def apply(must_be_known: bool) -> Sequence[Any]:
             if rule is None:
-                return self._lower_body(node, operands)
+                return self.lower_body(node, operands)
             attrs = self._attributes(node, rule, as_function or (lambda graph: Body(self, graph, values)))
             return _apply(rule, operands, attrs, must_be_known)
 
@@ -79,7 +93,23 @@ class Interpreter:
                 return jax.tree.map(np.asarray, results)
         return apply(False)
 
-    def _lower_body(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    def host_function(self, node: Node) -> Callable[..., Any]:
+        """The node as a function of NumPy arrays, for a caller that runs it often and has entered `on_host`."""
+        rule = RULES.get(node.kind)
+        if rule is not None and rule.runs_on_host:
+            return functools.partial(rule.function, np, **self._attributes(node, rule, lambda g: Body(self, g, {})))
+
+        def traced(*operands: Any) -> tuple[Any, ...]:
+            values = dict(zip(node.inputs, operands))
+            with tracing(Trace(Target())), jax.ensure_compile_time_eval():
+                return tuple(self._lower(node, values, None))
+
+        return traced
+
+    def lower_body(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        """The node's outputs, by the function that defines it."""
+        if len(self._functions) < len(self._model.functions):  # padding adds some while it traces
+            self._functions = local_functions(self._model)
         formals = [None if value is None else _formal(tensor, value) for tensor, value in zip(node.inputs, operands)]
         if function := self._functions.get(key_of(node)):
             body: Graph | None = instantiate(function, node.attrs, formals)

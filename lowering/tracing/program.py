@@ -110,7 +110,7 @@ class Program:
     @collector_paused()
     def __init__(self, model: Model, variable: Collection[str] = ()) -> None:
         self.model = model = model.copy()
-        normalize(model)
+        normalize(model, to_compile=True)
         prune(model)
         check_supported(model)
         _move_large_constants_out(model)

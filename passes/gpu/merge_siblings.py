@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...graph import Builder, Constant, Model, Node, Tensor, prune, rewrite
+from ...graph.inference import complete_dims
 from ...graph.traits import is_static, sizes
 from ..pipeline.base import Pass
 from ..prepare_weights import MAX_PREPARED_BYTES
@@ -28,6 +29,7 @@ class MergeSiblings(Pass, named=False):
     name = "merge-siblings"
 
     def apply(self, model: Model) -> None:
+        complete_dims(model)
         graph, families = model.graph, defaultdict(list)
         trained, outputs = set(graph.inputs), set(graph.outputs)
         for node in graph.nodes:

@@ -1,10 +1,13 @@
 """Dead-row elimination: finds the rows of each tensor that the outputs depend on, and computes only those.
 
-`facts` finds exact zeros, `liveness` works back from the outputs, `planning` groups rows into a few bucketed sets for
-a batch, and `packing` and `cropping` rewrite the graph for a plan.
+Once for each shape, `liveness` works back from the outputs, with what `facts` and `visibility` know of masks, and
+`planning` groups the rows into a few sets. For each batch, `need` runs the few `formulas` that are left. For each
+choice of capacities, `elimination` rewrites the graph.
 """
 
-from .packing import EliminateDeadRows
-from .planning import Need, RowPlanner
+from .elimination import EliminateDeadRows
+from .groups import Hardware
+from .need import Need
+from .planning import RowPlanner
 
-__all__ = ["EliminateDeadRows", "Need", "RowPlanner"]
+__all__ = ["EliminateDeadRows", "Hardware", "Need", "RowPlanner"]

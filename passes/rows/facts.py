@@ -1,21 +1,26 @@
 """What can be known before a batch runs: the tensors that follow from its inputs alone, and exact zeros."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...graph import Model, Node, Tensor
-from ...graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES, is_static, literal, sizes
+from ...graph.traits import ELEMENTWISE, PRODUCTS, RESHAPES, is_static, literal, sizes
+from ...graph.weightless import weightless_tensors
 from . import masks
-from .formulas import Formulas, Value
+from .formulas import Fact, Fixed, Formulas, Function
 
 # A softmax weight is exactly zero where a mask lies this far below the row's highest entry, provided that the scores
 # themselves are under a tenth of it. The -10,000 of older exports proves nothing: scores can reach that.
 BLOCKING_GAP = 5e8
 
-_CHEAP = (ELEMENTWISE - {"Dropout"}) | RESHAPES | REDUCTIONS
-_CHEAP |= {"ArgMax", "ArgMin", "Concat", "Constant", "ConstantOfShape", "CumSum", "Expand", "Gather", "GatherElements"}
-_CHEAP |= {"GatherND", "Mod", "Pad", "Range", "ScatterND", "Slice", "Split", "Tile", "Transpose", "Trilu"}
+# Gives the function that computes a node's outputs from NumPy arrays, with None for an omitted one.
+HostRules = Callable[[Node], Function]
+
+# With constant settings, these only rearrange their first input.
+_MOVES = {"Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile"}
 # Ops whose results are scores. Any other unknown term might hide a second mask.
-_SCORES = {"Einsum", "Gemm", "MatMul", "Tanh"}
+_SCORES = PRODUCTS | {"Tanh"}
 
 
 class Facts:
@@ -26,40 +31,106 @@ class Facts:
         ignored: For an input of a node, the elements of the node's output where a softmax's mask drowns that input.
     """
 
-    def __init__(self, model: Model, formulas: Formulas) -> None:
+    def __init__(self, model: Model, formulas: Formulas, host_rules: HostRules) -> None:
         self._do = formulas
+        self._host_rules = host_rules
         self._outputs = set(model.graph.outputs)
-        self.known: set[Tensor] = set(model.required_inputs)
-        self.ignored: dict[tuple[Node, Tensor], Value] = {}
-        self._zeros: dict[Tensor, Value] = {}
+        self._values: dict[Tensor, Fact] = {}
+        self._zeros: dict[Tensor, Fact] = {}
+        self.known = weightless_tensors(model)
+        self.ignored: dict[tuple[Node, Tensor], Fact] = {}
         for node in model.graph.nodes:
-            if not is_static(node):
-                continue
-            if node.kind in _CHEAP and self.known.issuperset(node.reads()):
-                self.known.update(node.outputs)
-            elif (zeros := self._zeros_of_output(node)) is not None:
+            if node.outputs[0] not in self.known and is_static(node) and (zeros := self._zeros_of_output(node)):
                 self._zeros[node.outputs[0]] = zeros
 
-    def exact(self, tensor: Tensor) -> Value:
+    def value(self, tensor: Tensor) -> Fact:
         """The value of a known tensor."""
-        values = literal(tensor)
-        return self._do.ask(tensor) if values is None else values
+        pending = [tensor]
+        while pending:
+            node = pending[-1].producer
+            missing = [
+                each for each in (node.inputs if node else ()) if each in self.known and each not in self._values
+            ]
+            if missing:
+                pending += missing
+            elif (each := pending.pop()) not in self._values:
+                self._values[each] = self._computed(node, each) if node else self._do.input(each.name, sizes(each))
+        return self._values[tensor]
 
-    def value(self, tensor: Tensor) -> Value:
-        """The value of a known tensor, in the compact form of a mask."""
-        producer = tensor.producer
-        if producer is not None and producer.kind == "Expand":
-            return self._do(masks.with_rank, self.value(producer.inputs[0]), len(sizes(tensor)))
-        return self._do(masks.compact, self.exact(tensor))
+    def _computed(self, node: Node, tensor: Tensor) -> Fact:
+        do, dims = self._do, sizes(tensor)
+        if node.kind == "Constant":
+            return do.fixed(literal(tensor))
+        operands = [self._values.get(each) for each in node.inputs]
+        x = self._values[node.inputs[0]]
+        if node.kind in RESHAPES:
+            return do.moved(x, masks.reshaped, sizes(node.inputs[0]), dims)
+        if node.kind == "Transpose":
+            return do.moved(x, masks.transposed, permutation(node))
+        if node.kind == "CastLike" and tensor.dtype != node.inputs[0].dtype:
+            return do.map(do.once(tensor.dtype, lambda: lambda x: x.astype(tensor.dtype)), x)
+        if (same := self._copied(node, operands)) is not None:
+            return do.moved(same, masks.with_rank, len(dims))
+        if node.kind in ELEMENTWISE and all(operands):
+            return do.map(self._rule(node, tensor, None), *map(self._values.__getitem__, node.inputs))
+        whole = self._rule(node, tensor, tuple(each.dims for each in node.inputs))
+        are_set = all(each is None or isinstance(each, Fixed) for each in operands[1:])
+        if node.kind in _MOVES and are_set:
+            return do.moved(x, _moved, whole, *operands[1:])
+        if node.kind == "Trilu" and are_set:
+            triangle = _moved(
+                np.ones((), bool),
+                self._rule(node, tensor, (dims[-2:], *(t.dims for t in node.inputs[1:]))),
+                *operands[1:],
+            )
+            return do.map(np.where, do.fixed(triangle), x, do.fixed(np.zeros((), tensor.dtype)))
+        return do.call(whole, *operands, shape=dims)
 
-    def zeros(self, tensor: Tensor) -> Value | None:
+    def _copied(self, node: Node, operands: list[Fact | None]) -> Fact | None:
+        """The operand whose elements the node only hands on."""
+        is_alike = sizes(node.inputs[0]) == sizes(node.outputs[0]) and node.inputs[0].dtype == node.outputs[0].dtype
+        first, second = ((each.values if isinstance(each, Fixed) else None) for each in (*operands, None)[:2])
+        if node.kind in ("Expand", "Identity") or (node.kind in ("Cast", "CastLike") and is_alike):
+            return operands[0]
+        if node.kind == "Pad" and second is not None and not second.any():
+            return operands[0]
+        if node.kind == "Where" and first is not None and first.size == 1:
+            return operands[1 if first.item() else 2]
+        if node.kind == "ScatterND" and second is not None and sizes(node.inputs[2]) == sizes(node.outputs[0]):
+            # How an exporter writes an assignment to a whole tensor.
+            grid = np.indices(sizes(node.inputs[1])[:-1], sparse=True)
+            is_whole = len(grid) == second.shape[-1] and all((second[..., k] == at).all() for k, at in enumerate(grid))
+            return operands[2] if is_whole and node.attrs.get("reduction", "none") == "none" else None
+        return None
+
+    def _rule(self, node: Node, output: Tensor, shapes: tuple[masks.Dims | None, ...] | None) -> Function:
+        """One function for all nodes that are alike. With `shapes`, it takes its operands in their compact form."""
+        position = node.outputs.index(output)
+
+        def make() -> Function:
+            rule = self._host_rules(node)
+
+            def apply(*operands: np.ndarray | None) -> np.ndarray:
+                if shapes is not None:
+                    operands = tuple(x if x is None else np.broadcast_to(x, dims) for x, dims in zip(operands, shapes))  # type: ignore[arg-type]
+                results = rule(*operands)
+                return np.asarray(results[position] if type(results) is tuple else results)
+
+            return apply
+
+        attrs = {
+            name: value.values.tobytes() if hasattr(value, "weight") else value for name, value in node.attrs.items()
+        }
+        return self._do.once((node.kind, repr(attrs), output.dtype, position, len(node.outputs), shapes), make)
+
+    def zeros(self, tensor: Tensor) -> Fact | None:
         """The elements that are zero whatever the weights are, or None if none can be."""
         if tensor not in self.known:
             return self._zeros.get(tensor)
-        zeros = self._do(_is_zero, self.value(tensor))
-        return None if isinstance(zeros, np.ndarray) and not zeros.any() else zeros
+        zeros = self._do.map(np.logical_not, self.value(tensor))
+        return None if isinstance(zeros, Fixed) and not zeros.values.any() else zeros
 
-    def _zeros_of_output(self, node: Node) -> Value | None:
+    def _zeros_of_output(self, node: Node) -> Fact | None:
         if node.kind == "Softmax":
             return self._blocked(node)
         if not any(tensor in self._zeros for tensor in node.inputs):
@@ -67,37 +138,39 @@ class Facts:
         x, y = node.inputs[0], node.outputs[0]
         if node.kind == "Where":
             first, second = map(self.zeros, node.inputs[1:])
-            zeros = None if first is None or second is None else self._do(masks.both, first, second)
+            zeros = first and second and self._do.map(np.logical_and, first, second)
         elif node.kind == "Mul":
             zeros = self._zeros.get(x, self._zeros.get(node.inputs[1]))
         elif x not in self._zeros:
             return None
         elif node.kind in RESHAPES:
-            zeros = self._do(masks.reshaped, self._zeros[x], sizes(x), sizes(y))
+            zeros = self._do.moved(self._zeros[x], masks.reshaped, sizes(x), sizes(y))
         elif node.kind == "Transpose":
-            zeros = self._do(masks.transposed, self._zeros[x], permutation(node))
+            zeros = self._do.moved(self._zeros[x], masks.transposed, permutation(node))
         else:
             zeros = self._zeros[x] if node.kind in ("Cast", "Dropout", "Identity") else None
-        return None if zeros is None else self._do(masks.with_rank, zeros, len(sizes(y)))
+        return zeros and self._do.moved(zeros, masks.with_rank, len(sizes(y)))
 
-    def _blocked(self, softmax: Node) -> Value | None:
+    def _blocked(self, softmax: Node) -> Fact | None:
+        """For a softmax that is no part of an attention op, such as one that pools tokens."""
         x = softmax.inputs[0]
         edges: list[tuple[Node, Tensor]] = []
         offset = self._offset(softmax, x, edges)
         if offset is None or edges == [(softmax, x)]:
             return None
-        blocked = self._do(_far_below, self._do(masks.with_rank, offset, len(sizes(x))), softmax.attrs.get("axis", -1))
+        offset = self._do.moved(offset, masks.with_rank, len(sizes(x)))
+        blocked = self._do.call(_far_below, offset, softmax.attrs.get("axis", -1), shape=offset.shape)
         for node, scores in edges:
-            self.ignored[node, scores] = self._do(masks.reshaped, blocked, sizes(x), sizes(node.outputs[0]))
+            self.ignored[node, scores] = self._do.moved(blocked, masks.reshaped, sizes(x), sizes(node.outputs[0]))
         return blocked
 
-    def _offset(self, reader: Node, tensor: Tensor, edges: list[tuple[Node, Tensor]], depth: int = 0) -> Value | None:
+    def _offset(self, reader: Node, tensor: Tensor, edges: list[tuple[Node, Tensor]], depth: int = 0) -> Fact | None:
         """The known term that `tensor` adds to some scores. Where those enter is added to `edges`."""
         if tensor in self.known:
             return self.value(tensor)
-        if self._is_scores(tensor):
+        if _is_scores(tensor):
             edges.append((reader, tensor))
-            return np.zeros((), tensor.dtype)
+            return self._do.fixed(np.zeros((), tensor.dtype))
         node = tensor.producer
         is_private = len(tensor.outputs) == 1 and tensor not in self._outputs
         if node is None or not is_private or depth > 16 or not is_static(node):
@@ -111,42 +184,37 @@ class Facts:
             return None  # broadcast scores would no longer line up with the softmax's elements
         if node.kind in ("Div", "Mul") and not _is_mild_scale(node.inputs[1]):
             return None
-        terms = [self._offset(node, operand, edges, depth + 1) for operand in operands]
-        if any(term is None for term in terms):
+        terms = [term for operand in operands if (term := self._offset(node, operand, edges, depth + 1))]
+        if len(terms) < len(operands):
             return None
         if node.kind in RESHAPES:
-            return self._do(masks.reshaped, terms[0], sizes(operands[0]), sizes(tensor))
-        return self._do(_combined, node.kind, tensor.dtype, *terms)
-
-    def _is_scores(self, tensor: Tensor) -> bool:
-        node = tensor.producer
-        while node is not None:
-            if node.kind in ("Cast", "Transpose", *RESHAPES) or (
-                node.kind in ("Div", "Mul") and _is_mild_scale(node.inputs[1])
-            ):
-                node = node.inputs[0].producer
-            else:
-                return node.kind in _SCORES
-        return False
+            return self._do.moved(terms[0], masks.reshaped, sizes(operands[0]), sizes(tensor))
+        return self._do.map(self._rule(node, tensor, None), *terms)
 
 
 def permutation(transpose: Node) -> tuple[int, ...]:
     return tuple(transpose.attrs.get("perm") or reversed(range(len(sizes(transpose.inputs[0])))))
 
 
+def _moved(x: np.ndarray, rule: Function, *settings: Fact | None) -> np.ndarray:
+    return rule(x, *(each.values if isinstance(each, Fixed) else None for each in settings))
+
+
+def _is_scores(tensor: Tensor) -> bool:
+    node = tensor.producer
+    while node is not None:
+        if node.kind in ("Cast", "Transpose", *RESHAPES) or (
+            node.kind in ("Div", "Mul") and _is_mild_scale(node.inputs[1])
+        ):
+            node = node.inputs[0].producer
+        else:
+            return node.kind in _SCORES
+    return False
+
+
 def _is_mild_scale(tensor: Tensor) -> bool:
     values = literal(tensor)
     return values is not None and values.size == 1 and 1e-3 <= values.item() <= 1e3
-
-
-def _is_zero(values: np.ndarray) -> np.ndarray:
-    return np.asarray(values == 0)
-
-
-def _combined(kind: str, dtype: np.dtype, *terms: np.ndarray) -> np.ndarray:
-    functions = {"Add": np.add, "Div": np.divide, "Mul": np.multiply, "Where": np.where, "Cast": lambda x: x}
-    result = np.max(np.broadcast_arrays(*terms), 0) if kind == "Max" else functions[kind](*terms)  # type: ignore[operator]
-    return np.asarray(result, dtype)
 
 
 def _far_below(offset: np.ndarray, axis: int) -> np.ndarray:

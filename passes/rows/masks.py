@@ -13,25 +13,14 @@ def full(rank: int, value: bool = True) -> np.ndarray:
     return np.full((1,) * rank, value)
 
 
-def compact(mask: np.ndarray) -> np.ndarray:
+def compact(mask: Any) -> np.ndarray:
     mask = np.asarray(mask)
+    mask = mask[(*(slice(None if stride else 1) for stride in mask.strides), ...)]
     for axis in range(mask.ndim):
         first = mask[(*(slice(None),) * axis, slice(1))]
         if mask.shape[axis] > 1 and (mask == first).all():
             mask = first
     return mask
-
-
-def union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray(first | second)
-
-
-def both(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray(first & second)
-
-
-def without(mask: np.ndarray, removed: np.ndarray) -> np.ndarray:
-    return np.asarray(mask & ~removed)
 
 
 def spread(mask: np.ndarray, axes: Dims) -> np.ndarray:
@@ -40,13 +29,13 @@ def spread(mask: np.ndarray, axes: Dims) -> np.ndarray:
 
 
 def with_rank(mask: np.ndarray, rank: int) -> np.ndarray:
-    return mask.reshape((1,) * (rank - mask.ndim) + mask.shape)
+    """With leading axes of one added or dropped."""
+    return mask.reshape(((1,) * rank + mask.shape)[mask.ndim :])
 
 
-def unbroadcast(mask: np.ndarray, dims: Dims) -> np.ndarray:
-    """The elements of an operand of shape `dims` that broadcast to the elements in `mask`."""
-    mask = with_rank(np.asarray(mask.any(tuple(range(mask.ndim - len(dims))))), len(dims))
-    return spread(mask, tuple(axis for axis, size in enumerate(dims) if size == 1))
+def collapsed(mask: np.ndarray, axis: int, count: int) -> np.ndarray:
+    """With one axis in place of `count` along which it does not vary."""
+    return mask.reshape(*mask.shape[:axis], 1, *mask.shape[axis + count :])
 
 
 def transposed(mask: np.ndarray, order: Dims) -> np.ndarray:
@@ -61,7 +50,7 @@ def reshaped(mask: np.ndarray, old: Dims, new: Dims) -> np.ndarray:
         varies = math.prod(mask.shape[old_axes]) > 1
         source += old[old_axes] if varies else mask.shape[old_axes]
         result += new[new_axes] if varies else [1] * len(new[new_axes])
-    return compact(np.broadcast_to(mask, source).reshape(result))
+    return np.broadcast_to(mask, source).reshape(result)
 
 
 def _matching_axes(old: Dims, new: Dims) -> Iterator[tuple[slice, slice]]:
@@ -79,15 +68,13 @@ def section(mask: np.ndarray, axis: int, start: int, stop: int) -> np.ndarray:
     return mask if mask.shape[axis] == 1 else mask.take(range(start, stop), axis)
 
 
-def placed(mask: np.ndarray, axis: int, size: int, positions: Any) -> np.ndarray:
+def placed(mask: np.ndarray, axis: int, size: int, positions: np.ndarray, dims: Dims) -> np.ndarray:
     """The elements of a tensor with `size` along `axis` that are in `mask` once `positions` are taken from there."""
-    positions = np.asarray(positions)
-    before, after = mask.shape[:axis], mask.shape[axis + positions.ndim :]
-    taken = np.broadcast_to(mask, (*before, *positions.shape, *after))
-    return marked((*before, size, *after), (*(slice(None),) * axis, positions % size), taken)
+    before, after = mask.shape[:axis], mask.shape[axis + len(dims) :]
+    return marked((*before, size, *after), (*(slice(None),) * axis, np.broadcast_to(positions % size, dims)), mask)
 
 
 def marked(shape: Dims, index: tuple[Any, ...], mask: np.ndarray) -> np.ndarray:
     result = np.zeros(shape, bool)
     np.logical_or.at(result, index, mask)
-    return compact(result)
+    return result

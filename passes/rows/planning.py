@@ -1,175 +1,190 @@
-"""Groups a model's rows into a few sets, and measures how much of each a batch needs."""
+"""Measures batches, and makes the plan for any capacities."""
 
 import functools
-import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from ...graph import Model, Node, Tensor
 from ...graph.traits import flops, is_projection, is_static, sizes
-from . import masks
-from .cropping import Attention, Crops, find_attentions
-from .formulas import Formulas, Value
-from .liveness import Liveness
-from .rowwise import LOSSES, row_count, row_operands, rows_of
+from ..attention.matching import example_count
+from .facts import HostRules
+from .formulas import Fact, Fixed, Routine
+from .groups import Groups, Hardware, extent
+from .live import Live, is_fixed
+from .liveness import Attention, Liveness
+from .need import Need
+from .plan import AttentionForm, Feed, Plan, RowSet
+from .rowwise import row_count, row_operands, rows_of
 
 _STEPS_IN_A_DOUBLING = 16
-
-
-@dataclass(frozen=True)
-class RowSet:
-    """Rows that are packed together: at most `capacity` out of `total`."""
-
-    total: int
-    capacity: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Which nodes run on which packed rows. A node is named by its first output."""
-
-    sets: tuple[RowSet, ...]
-    nodes: tuple[tuple[str, int], ...]
-    crops: Crops
-
-
-def input_names(index: int) -> tuple[str, str]:
-    """The inputs of a packed graph for one set: the row in each slot, and the slot of each row."""
-    return f"suture.rows{index}", f"suture.slots{index}"
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    name: str
-    total: int
-    rows: Value
-    row_flops: int
-    reads: tuple[Tensor, ...]
-    writes: tuple[Tensor, ...]
-
-
-@dataclass(frozen=True)
-class Need:
-    """What one batch needs. `sizes` are the least capacities that serve it."""
-
-    planner: "RowPlanner"
-    live: Sequence[np.ndarray]
-    sizes: tuple[int, ...]
-
-    def roomy(self, deviations: float) -> tuple[int, ...]:
-        """Rounded capacities with room for other batches, judged by the spread among this one's examples."""
-        examples = self.planner.examples
-        spreads = [
-            live.reshape(examples, -1).sum(1).std() * math.sqrt(examples) if len(live) % examples == 0 else 0
-            for live in self.live
-        ]
-        longest = max(spreads, default=0) / math.sqrt(examples)
-        spreads += [longest / 2 * (size > 1) for size in self.sizes[len(spreads) :]]
-        return self.planner.rounded([math.ceil(size + deviations * each) for size, each in zip(self.sizes, spreads)])
-
-    def feed(self, capacities: Sequence[int]) -> dict[str, np.ndarray]:
-        """The inputs that the packed graph for these capacities adds."""
-        packed = [(live, capacity) for live, capacity in zip(self.live, capacities) if capacity < len(live)]
-        return {name: x for k, each in enumerate(packed) for name, x in zip(input_names(k), _indices(*each))}
+_TILE = 8
+# Unpacking the rows for each attention costs as much as having this many times more of them.
+_UNPACKING = 1.25
+# The share of an attention's time that is left when lengths stand for its mask, and when causality does too.
+_WITH_LENGTHS, _WITH_CAUSALITY = 0.75, 0.5
+_MAX_REMEMBERED = 256
 
 
 class RowPlanner:
-    """What can shrink in one static model. That follows from the model alone, so a resumed run packs alike.
+    """For one static model, whose attentions are raised. Nothing here depends on earlier batches.
 
     Attributes:
-        questions: The tensors whose values `measure` needs. They follow from the model's inputs alone.
-        limits: The full size of each set of rows, and then of the queries and keys of each kind of attention.
+        limits: The full sizes. First come the sets of rows, then once more those that can lie in bins, and then the
+            lengths that attentions can be cut to. A last 1 can be 0 for a batch whose masks only hide right padding.
+        inputs: The names of the inputs that `measure` takes.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._do = Formulas()
-        liveness = Liveness(model, self._do)
-        self._flops = sum(flops(node) for node in model.graph.nodes if is_static(node))
-        self.examples = next((sizes(t)[0] for t in model.required_inputs if t.dims), 1) or 1
-        self._candidates = [
-            self._candidate(node, liveness)
-            for node in model.graph.nodes
-            if rows_of(node) in liveness.live and row_operands(node)
-        ]
-        self._sets: dict[Hashable, list[_Candidate]] = {}
-        for each in self._candidates:
-            if each.row_flops and not (isinstance(each.rows, np.ndarray) and each.rows.all()):
-                self._sets.setdefault(self._kind(each), []).append(each)
-        self._members = [[each for each in self._candidates if self._kind(each) == kind] for kind in self._sets]
-        self._attentions: dict[Hashable, list[Attention]] = {}
-        kinds = {each.name: self._kind(each) for each in self._candidates}
-        for attention in find_attentions(model, liveness):
-            readers = frozenset(kinds.get(name) for name in attention.readers)
-            if readers <= self._sets.keys():
-                self._attentions.setdefault((attention.shape, readers), []).append(attention)
-        lengths = (size for alike in self._attentions.values() for size in alike[0].shape)
-        self.limits = (*(members[0].total for members in self._members), *lengths)
-        self.questions = list(self._do.questions)
-
-    def _kind(self, candidate: _Candidate) -> Hashable:
-        rows = candidate.rows
-        return candidate.total, rows.tobytes() if isinstance(rows, np.ndarray) else rows.questions
-
-    def _candidate(self, node: Node, liveness: Liveness) -> _Candidate:
-        tensors = node.inputs[:1] if node.kind in LOSSES else [tensor for tensor in node.outputs if tensor.name]
-        rows = [self._do(_live_rows, liveness.of(tensor), sizes(tensor)[:-1]) for tensor in tensors]
-        return _Candidate(
-            node.outputs[0].name,
-            row_count(tensors[0]),
-            functools.reduce(functools.partial(self._do, masks.union), rows),
-            flops(node) // row_count(tensors[0]) if is_projection(node) else 0,
-            tuple(node.inputs[k] for k in row_operands(node) if row_count(node.inputs[k]) == row_count(tensors[0])),
-            tuple(node.outputs),
+    def __init__(self, model: Model, host_rules: HostRules, hardware: Hardware) -> None:
+        liveness = Liveness(model, host_rules)
+        self._nodes, self._devices, self._do = model.graph.nodes, hardware.devices, liveness.do
+        self._groups = groups = Groups(model, liveness, hardware)
+        self._flops = sum(flops(node) for node in self._nodes if is_static(node))
+        self._attention_flops = {each: flops(each.node) for each in groups.attentions}
+        self.examples, self.bins = example_count(model), groups.bins
+        totals = [each.total for each in groups.sets]
+        lengths = [length for _, length in groups.lengths]
+        self.limits = (*totals, *(totals[number] for number in self.bins), *lengths, *([1] if groups.plain else []))
+        self._guards = list(dict.fromkeys(groups.guards.values()))
+        self._routine = Routine(
+            [
+                *(self._whole(each.live, (each.total,)) for each in groups.sets),
+                *(
+                    self._whole(self._do.reshaped(live, (n, 1, m, 1), (n, m)), (n, m))
+                    for (n, m), live in groups.lengths.items()
+                ),
+                *(visibility.lengths(queries) for visibility, queries in groups.plain.items()),
+                *self._guards,
+            ]
         )
+        self.inputs = self._routine.inputs
+        self._ends = tuple(itertools.accumulate(map(len, (totals, lengths, groups.plain))))
+        self._layouts = functools.lru_cache(_MAX_REMEMBERED)(self._layout)
+        self._flops_left = functools.lru_cache(_MAX_REMEMBERED)(self._count_flops)
 
-    def measure(self, answers: Mapping[Tensor, np.ndarray]) -> Need:
-        look_up = self._do.evaluate(answers)
-        live = [np.any([look_up(each.rows) for each in members], 0) for members in self._members]
-        lengths = [np.max([look_up(each.lengths) for each in alike], 0) for alike in self._attentions.values()]
-        return Need(self, live, (*(max(int(x.sum()), 1) for x in live), *(int(n) for pair in lengths for n in pair)))
+    def _whole(self, live: Live, shape: tuple[int, ...]) -> Fact:
+        fact = self._do.fact(live, len(shape))
+        return fact if fact.shape == shape else self._do.call(np.broadcast_to, fact, shape, shape=None)
+
+    def measure(self, inputs: Sequence[np.ndarray]) -> Need:
+        found, (rows, positions, lengths) = self._routine(*inputs), self._ends
+        return Need(self, found[:rows], found[rows:positions], found[positions:lengths], found[lengths:])
 
     def rounded(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """The next sizes that suit the hardware."""
-        steps = (max((1 << size.bit_length()) // (2 * _STEPS_IN_A_DOUBLING), 8 if size > 8 else 1) for size in sizes)
-        return tuple(min(-(-size // step) * step, limit) for size, step, limit in zip(sizes, steps, self.limits))
+        units = [self._devices] * len(self._groups.sets) + [each.width * self._devices for each in self.bins.values()]
+        found = []
+        for position, (size, limit) in enumerate(zip(sizes, self.limits)):
+            unit = units[position] if position < len(units) else 1
+            count = -(-size // unit)
+            step = max((1 << count.bit_length()) // (2 * _STEPS_IN_A_DOUBLING), _TILE if unit == 1 and count > 1 else 1)
+            found.append(min(-(-count // step) * step * unit, limit))
+        return tuple(found)
 
     def flops(self, capacities: Sequence[int]) -> int:
         """The forward arithmetic that is left."""
-        costs = (sum(each.row_flops for each in projections) for projections in self._sets.values())
-        return self._flops - sum(cost * (limit - size) for cost, limit, size in zip(costs, self.limits, capacities))
+        return self._flops_left(tuple(capacities))
 
-    def plan(self, capacities: Sequence[int]) -> Plan | None:
-        """Packs the projections, and then whatever reads a packed tensor, which spares unpacking it."""
-        chosen = [each for each in zip(self._sets, self.limits, capacities) if each[2] < each[1]]
-        indices = {kind: index for index, (kind, _, _) in enumerate(chosen)}
+    def layout(self, capacities: Sequence[int]) -> tuple[Plan, Feed] | None:
+        """None if the model stays as it is."""
+        return self._layouts(tuple(capacities))
+
+    def _count_flops(self, capacities: tuple[int, ...]) -> int:
+        sets = self._sets(capacities)
+        saved: float = sum(self._groups.sets[k].row_flops * (each.total - each.capacity) for k, each in sets.items())
+        for attention, form in self._forms(capacities, sets):
+            (examples, queries), keys = extent(attention.node.inputs[0]), extent(attention.node.inputs[1])[1]
+            if form.bins is not None:
+                share = sets[form.bins].capacity * form.keys / (examples * queries * keys)
+            else:
+                share = form.queries * form.keys / (queries * keys)
+                share *= 1 if form.lengths is None else _WITH_CAUSALITY if form.band else _WITH_LENGTHS
+            saved += self._attention_flops[attention] * (1 - share)
+        return self._flops - max(int(saved), 0)
+
+    def _is_plain(self, capacities: tuple[int, ...]) -> bool:
+        return bool(self._groups.plain) and not capacities[-1]
+
+    def _sets(self, capacities: tuple[int, ...]) -> dict[int, RowSet]:
+        sets, of_bins = {}, dict(zip(self.bins, capacities[len(self._groups.sets) :]))
+        for number, (rows, capacity) in enumerate(zip(self._groups.sets, capacities)):
+            bins = self.bins.get(number)
+            slots = -(-of_bins[number] // bins.width) * bins.width if bins else rows.total
+            is_cheaper = self._devices > 1 or slots <= _UNPACKING * capacity
+            if slots < rows.total and self._is_plain(capacities) and is_cheaper:
+                sets[number] = RowSet(rows.total, slots, bins)
+            elif capacity < rows.total and not (bins and self._devices > 1):
+                sets[number] = RowSet(rows.total, capacity)
+        return sets
+
+    def _forms(self, capacities: tuple[int, ...], sets: dict[int, RowSet]) -> Iterator[tuple[Attention, AttentionForm]]:
+        """For the attentions that change."""
+        groups, masks = self._groups, list(self._groups.plain)
+        lengths = dict(zip(groups.lengths, capacities[len(groups.sets) + len(self.bins) :]))
+        for each in groups.attentions if capacities != self.limits else ():
+            operands, visibility, number = each.node.inputs[:2], each.visibility, groups.binned.get(each)
+            rows = None if number is None else sets.get(number)
+            if rows and rows.bins and visibility:
+                width = rows.bins.width
+                yield each, AttentionForm(width, width, masks.index(visibility), visibility.band, bins=number)
+                continue
+            extents = [extent(tensor) for tensor in operands]
+            queries, keys = (
+                self._end(live, own[1]) if is_fixed(live) else own[1] if number is not None else lengths[own]
+                for live, own in zip((each.queries, each.keys), extents)
+            )
+            if visibility and self._is_plain(capacities) and groups.takes_lengths(each):
+                yield each, AttentionForm(queries, keys, masks.index(visibility), visibility.band, visibility.window)
+            elif (queries, keys) != (extents[0][1], extents[1][1]):
+                yield each, AttentionForm(queries, keys)
+
+    def _end(self, live: Live, length: int) -> int:
+        fact = self._do.fact(live, 4)
+        assert isinstance(fact, Fixed)
+        return int(fact.values.any((0, 1, 3)).nonzero()[0].max(initial=0)) + 1 if fact.varies([2]) else length
+
+    def _layout(self, capacities: tuple[int, ...]) -> tuple[Plan, Feed] | None:
+        sets = self._sets(capacities)
+        forms = {attention.node: form for attention, form in self._forms(capacities, sets)}
+        if not sets and not forms:
+            return None
+        nodes, guarded = self._assign(sets, forms)
+        arrays: dict[tuple[str, int], tuple[int, ...]] = {}
+        for number, each in sets.items():
+            arrays |= {("rows", number): (each.capacity,), ("slots", number): (each.total,)}
+        for node, form in forms.items():
+            if form.lengths is not None and form.window is None:
+                arrays["lengths", form.lengths] = sizes(node.inputs[0])[:1]
+        arrays |= {("live", number): self._guards[number].shape for number in guarded.values()}
+        plan = Plan(sets, _by_name(nodes), _by_name(forms), _by_name(guarded), arrays, self._devices)
+        return plan, Feed(plan)
+
+    def _assign(
+        self, sets: dict[int, RowSet], forms: dict[Node, AttentionForm]
+    ) -> tuple[dict[Node, int], dict[Node, int]]:
+        """The nodes that are packed, and those that need a guard, since they may meet a stand-in for a dead row.
+
+        After the projections, whatever reads a packed tensor is packed, which spares unpacking it.
+        """
+        groups, nodes, guarded = self._groups, {}, {}
         packed: set[Tensor] = set()
-        assigned = {}
-        for each in self._candidates:
-            if (each.row_flops or not packed.isdisjoint(each.reads)) and self._kind(each) in indices:
-                assigned[each.name] = indices[self._kind(each)]
-                packed.update(each.writes)
-        lengths = capacities[len(self._sets) :]
-        crops = tuple(
-            (attention.nodes, kept)
-            for alike, kept in zip(self._attentions.values(), zip(lengths[::2], lengths[1::2]))
-            for attention in alike
-            if attention.readers <= assigned.keys() and kept != attention.shape
-        )
-        sets = tuple(RowSet(total, capacity) for _, total, capacity in chosen)
-        return Plan(sets, tuple(assigned.items()), crops) if sets else None
+        incomplete: set[Tensor] = set()
+        for node in self._nodes:
+            if (number := groups.set_of.get(node)) in sets:
+                reads = [node.inputs[k] for k in row_operands(node)]
+                if is_projection(node) or any(t in packed and row_count(t) == row_count(rows_of(node)) for t in reads):
+                    nodes[node] = number
+                    packed.update(node.outputs)
+            is_exposed = node in nodes or not incomplete.isdisjoint(node.inputs)
+            if is_exposed and node in groups.guards and not (node in nodes and groups.computes_only_live_rows(node)):
+                guarded[node] = self._guards.index(groups.guards[node])
+            form = forms.get(node)
+            if is_exposed or (form and (form.queries < sizes(node.inputs[0])[2] or form.bins is not None)):
+                incomplete.update(node.outputs)
+        return nodes, guarded
 
 
-def _live_rows(live: np.ndarray, leading: masks.Dims) -> np.ndarray:
-    return np.broadcast_to(live.any(-1), leading).ravel()
-
-
-def _indices(live: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """Spare slots and dead rows repeat a live row. Zeros could make a NaN, which a zero weight would not remove."""
-    found = np.flatnonzero(live) if live.any() else np.zeros(1, int)
-    rows = np.full(capacity, found[0], np.int32)
-    rows[: len(found)] = found
-    slots = np.zeros(len(live), np.int32)
-    slots[found] = np.arange(len(found))
-    return rows, slots
+def _by_name(values: dict[Node, Any]) -> dict[str, Any]:
+    return {node.outputs[0].name: value for node, value in values.items()}

@@ -1,11 +1,21 @@
-"""Which nodes treat each row by itself. A row is a run along the last axis."""
+"""The nodes that treat each row by itself, and how they run on packed rows. A row is a run along the last axis."""
 
 import math
+from collections.abc import Callable
 
-from ...graph import Node, Tensor
-from ...graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES, integers, is_projection, is_static, mixed_axes, sizes
-
-LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+from ...graph import Builder, Node, Tensor
+from ...graph.singular import singular_operand
+from ...graph.traits import (
+    ELEMENTWISE,
+    LOSSES,
+    REDUCTIONS,
+    RESHAPES,
+    integers,
+    is_projection,
+    is_static,
+    mixed_axes,
+    sizes,
+)
 
 
 def rows_of(node: Node) -> Tensor:
@@ -45,3 +55,17 @@ def row_operands(node: Node) -> list[int]:
 
 def _varying(node: Node, positions: range) -> list[int]:
     return [k for k in positions if node.inputs[k].name and row_count(node.inputs[k]) > 1]
+
+
+def on_rows(b: Builder, node: Node, operands: list[Tensor | None], is_used: Callable[[], Tensor]) -> list[Tensor]:
+    """The node again, on packed operands of any rank. `is_used` gives a tensor that is false for a spare slot."""
+    attrs = dict(node.attrs)
+    if (singular := singular_operand(node)) and (x := operands[singular[0]]) is not node.inputs[singular[0]] and x:
+        operands[singular[0]] = b.Where(is_used(), x, singular[1])
+    if node.kind in REDUCTIONS:
+        operands = [operands[0], b.constant([-1])]
+    elif node.kind == "Slice":
+        operands[3] = b.constant([-1], node.inputs[1].dtype)
+    elif "axis" in attrs and not is_projection(node):
+        attrs["axis"] = -1
+    return b.node(node.op, operands, len(node.outputs), node.domain, **attrs)

@@ -7,37 +7,43 @@ import jax
 import numpy as np
 
 from ...graph import Model
-from ...graph.order import needed_for
+from ...graph.errors import InputError
 from ...lowering import Target
-from ...lowering.tracing.context import Trace, tracing
+from ...lowering.tracing.context import on_host
 from ...lowering.tracing.interpreter import Interpreter
-from ...passes import Pass
-from ...passes.rows import EliminateDeadRows, Need, RowPlanner
+from ...passes import FuseAttention, Pass, Pipeline
+from ...passes.rows import EliminateDeadRows, Hardware, Need, RowPlanner
+
+_RAISING = FuseAttention(dropout=True)
 
 
 class BatchPlanner(RowPlanner):
-    """Computes a batch's masks through the ops' own rules.
+    """For a static model. Any capacities between a batch's `need(inputs).sizes` and `limits` serve it exactly.
 
-    Any capacities between a batch's `need(inputs).sizes` and `limits` serve it exactly.
+    Args:
+        devices: Over how many a batch is split.
     """
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self._nodes = needed_for(model.graph.nodes, self.questions)
-        self._interpreter = Interpreter(model, on_host=set(self._nodes))
-        read = {*self.questions, *(tensor for node in self._nodes for tensor in node.inputs)}
-        self._inputs = [tensor for tensor in model.required_inputs if tensor in read]
+    def __init__(self, model: Model, target: Target = Target(), devices: int = 1) -> None:  # noqa: B008
+        raised = Pipeline([_RAISING]).run(model)
+        hardware = Hardware(target.packs_attention or devices > 1, target.has_cudnn_attention, devices)
+        with on_host():
+            super().__init__(raised, Interpreter(raised).host_function, hardware)
 
     def need(self, inputs: Mapping[str, Any]) -> Need | None:
-        """What a batch needs, or None if its masks are abstract."""
-        if any(isinstance(inputs[tensor.name], jax.ShapeDtypeStruct | jax.core.Tracer) for tensor in self._inputs):
+        """What a batch needs. None if its masks are abstract, or hold an error that the executable is to report."""
+        arrays = []
+        for name in self.inputs:
+            if isinstance(inputs[name], jax.ShapeDtypeStruct | jax.core.Tracer):
+                return None
+            arrays.append(np.asarray(inputs[name]))
+        try:
+            with on_host():
+                return self.measure(arrays)
+        except (InputError, IndexError):
             return None
-        values = {tensor: np.asarray(inputs[tensor.name]) for tensor in self._inputs}
-        with tracing(Trace(Target())):
-            self._interpreter.run(self._nodes, values)
-        return self.measure({tensor: np.asarray(values[tensor]) for tensor in self.questions})
 
     def passes(self, capacities: Sequence[int]) -> list[Pass]:
         """The passes that pack the static model to these capacities."""
-        plan = self.plan(capacities)
-        return [] if plan is None else [EliminateDeadRows(plan)]
+        layout = self.layout(capacities)
+        return [] if layout is None else [_RAISING, EliminateDeadRows(layout[0])]

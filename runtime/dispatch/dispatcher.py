@@ -91,7 +91,9 @@ class Dispatcher:
         self._last: tuple[Any, Call | None] = None, None
         self._history = history or History()
         has_mesh = executor.placement.mesh is not None
-        self._tuner = Tuner(forward.model, executor.compiler, has_mesh, self._history, finish or Pipeline(), variable)
+        self._tuner = Tuner(
+            forward.model, executor.compiler, executor.placement, self._history, finish or Pipeline(), variable
+        )
         self._exact: Cache[list[Tuned | None]] = Cache(MAX_EXECUTABLES)
         self._frames: Cache[_Frame] = Cache(MAX_EXECUTABLES)
         fed = forward.model.required_inputs

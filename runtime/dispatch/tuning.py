@@ -21,6 +21,7 @@ from ...passes.streams.by_default import AssignStreamsIfWide
 from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES, Compiler
 from ..platforms import platform_named
+from ..sharding import Placement
 from .batch_planner import BatchPlanner
 from .call import Arrays, Call, Warm
 from .checks import HostChecks
@@ -48,12 +49,13 @@ class Tuner:
         self,
         model: Model,
         compiler: Compiler,
-        has_mesh: bool,
+        placement: Placement,
         history: History,
         finish: Pipeline,
         variable: Collection[str],
     ) -> None:
-        self.target, self.is_deterministic, self.has_mesh = compiler.target, compiler.deterministic, has_mesh
+        self.target, self.is_deterministic = compiler.target, compiler.deterministic
+        self.has_mesh, self.devices = placement.mesh is not None, placement.ways
         self.history, self.finish, self.variable = history, finish, variable
         self.platform = platform = platform_named(self.target.platform)
         factor = _STEP_OVER_FORWARD if finish.passes else 1
@@ -124,7 +126,7 @@ class Tuned:
         work = sum(flops(node) for node in static.model.graph.nodes if is_static(node))
         self.seconds = work * tuner.seconds_per_flop
         self._packing_flops = max(tuner.platform.packing_flops, _PACKING_SHARE * work)
-        planner = BatchPlanner(static.model) if work > self._packing_flops and not tuner.has_mesh else None
+        planner = BatchPlanner(static.model, tuner.target, tuner.devices) if work > self._packing_flops else None
         self._planner = planner if planner and planner.limits else None
         self._limits: Sizes = self._planner.limits if self._planner else ()
         shapes = [tensor.shape for tensor in static.model.required_inputs]

@@ -1,6 +1,16 @@
 """onnxruntime's fused and quantized ops, written in standard ONNX. Importing a module registers its rewrites."""
 
-from . import activations, attention, grouped_attention, normalization, packed_weights, products, quantized, rotary
+from . import (
+    activations,
+    attention,
+    grouped_attention,
+    normalization,
+    packed_weights,
+    products,
+    quantized,
+    rotary,
+    standard_attention,
+)
 from .registry import REWRITES, keep, rewrites
 from .sweep import rewrite_fused_ops, rewritten_body
 
@@ -18,4 +28,5 @@ __all__ = [
     "rewrites",
     "rewritten_body",
     "rotary",
+    "standard_attention",
 ]

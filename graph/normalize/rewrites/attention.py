@@ -1,11 +1,13 @@
 """Attention with one key and value head for each query head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from ... import attention as op
 from ...builder import Builder
 from ...ir import Tensor
 from .common import dtype_of, merge_heads, plus, positions, rank_of, size_of, split_heads
@@ -120,18 +122,23 @@ def _attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and the keys and values with their past before them."""
     k, v = (x if past is None else b.Concat(past, x, axis=2) for past, x in zip(pasts, (k, v)))
-    scores = plus(b, scaled_scores(b, b.MatMul(q, b.Transpose(k, perm=[0, 1, 3, 2])), q, scale), bias)
-    keys = positions(b, size_of(b, k, 2))
+    keys, term, earlier = positions(b, size_of(b, k, 2)), None, None
     if mask is not None:
-        filtered = b.like(max(filter_value, lowest(scores)), scores)
-        scores = b.Add(scores, b.Where(_visible(b, mask, keys, size_of(b, q, 0)), b.like(0, scores), filtered))
+        filtered = b.like(max(filter_value, lowest(q)), q)
+        term = b.Where(_visible(b, mask, keys, size_of(b, q, 0)), b.like(0, q), filtered)
     if is_causal:
         count = size_of(b, q, 2)
         queries = b.Unsqueeze(positions(b, count), [1])
         earlier = b.LessOrEqual(keys, plus(b, queries, pasts[0] and size_of(b, pasts[0], 2)))
         earlier = b.Or(earlier, b.Equal(queries, b.Sub(count, 1)))  # onnxruntime lets the last query see every key
-        scores = b.Where(earlier, scores, lowest(scores))
-    return merge_heads(b, b.MatMul(b.Softmax(scores, axis=-1), v)), k, v
+    scores = masked_scores(b, op.Operands(q, k, v, bias, term), op.Settings(scale or None), earlier)
+    return merge_heads(b, b.MatMul(b.cast(b.Softmax(scores, axis=-1), dtype_of(v)), v)), k, v
+
+
+def masked_scores(b: Builder, x: op.Operands, settings: op.Settings, visible: Tensor | None) -> Tensor:
+    """The attention op's scores, with the lowest number for a key that is not `visible`."""
+    scores = op.scores(b, x, replace(settings, wide=int(dtype_of(x.q) == np.float16)))[-1]
+    return scores if visible is None else b.Where(visible, scores, lowest(x.q))
 
 
 def _visible(b: Builder, mask: Tensor, keys: Tensor, batch: Tensor) -> Tensor:
@@ -144,13 +151,6 @@ def _visible(b: Builder, mask: Tensor, keys: Tensor, batch: Tensor) -> Tensor:
     starts = b.Where(b.Equal(b.Shape(mask), twice), b.Slice(bounds, b.Neg(batch), b.Shape(mask)), 0)
     starts, ends = (b.Unsqueeze(x, [1, 2, 3]) for x in (starts, b.Slice(bounds, [0], batch)))
     return b.And(b.GreaterOrEqual(keys, starts), b.Less(keys, ends))
-
-
-def scaled_scores(b: Builder, products: Tensor, q: Tensor, scale: float) -> Tensor:
-    """`products` times `scale`, where zero stands for one over the root of the head size."""
-    if scale:
-        return b.Mul(products, scale)
-    return b.Div(products, b.cast(b.Sqrt(b.cast(b.Squeeze(size_of(b, q, -1)), np.float32)), dtype_of(products)))
 
 
 def lowest(like: Tensor) -> float:

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from ... import attention as op
 from ...builder import Builder
 from ...ir import Tensor
-from .attention import lowest, scaled_scores
-from .common import join, merge_heads, plus, positions, size_of, split_heads
+from .attention import masked_scores
+from .common import dtype_of, join, merge_heads, positions, size_of, split_heads
 from .normalization import rms_normalization
 from .registry import Results, refuse, rewrites
 from .rotary import rotate
@@ -66,26 +67,31 @@ def group_query_attention(
     places = b.Add(starts, positions(b, count))
     if position_ids:  # a first prompt counts on from the very first of them
         position_ids = b.Where(is_prompt, b.Add(places, b.Gather(b.Reshape(position_ids, [-1]), 0)), position_ids)
+    # A layer that shares another's cache brings no keys of its own.
+    added = size_of(b, k, 2)
     if do_rotary and cos and sin:
-        q, k = (rotate(b, x, position_ids or places, cos, sin, rotary_interleaved) for x in (q, k))
+        turns = position_ids or places
+        q = rotate(b, q, turns, cos, sin, rotary_interleaved)
+        k = rotate(b, k, b.Slice(turns, [0], added, [1]), cos, sin, rotary_interleaved)
     capacity = total if past_key is None else b.Max(total, size_of(b, past_key, 2))
     keys, queries = positions(b, capacity), b.Unsqueeze(places, [1, 3])
-    is_past = b.Unsqueeze(b.Less(keys, starts), [1, 3])
-    k, v = (_appended(b, past, new, capacity, is_past, queries) for past, new in ((past_key, k), (past_value, v)))
+    is_past = b.Unsqueeze(b.Less(keys, b.Add(starts, b.Sub(count, added))), [1, 3])
+    slots = b.Slice(queries, [0], added, [2])
+    k, v = (_appended(b, past, new, capacity, is_past, slots) for past, new in ((past_key, k), (past_value, v)))
 
-    products = _grouped_product(b, q, b.Transpose(k, perm=[0, 1, 3, 2]), num_heads, kv_num_heads)
-    scores = scaled_scores(b, products, q, scale)
-    scores = b.Mul(b.Tanh(b.Div(scores, softcap)), softcap) if softcap else scores
-    scores = plus(b, scores, attention_bias and _lengthened(b, attention_bias, 3, capacity))
     visible = b.Less(keys, b.Unsqueeze(ends, [1, 2]))
     visible = b.And(visible, b.LessOrEqual(keys, queries)) if causal else visible
     if local_window_size >= 0:
         refuse("a local window that is not causal", not causal)
         visible = b.And(visible, b.Greater(keys, b.Sub(queries, local_window_size)))
-    scores = b.Where(visible, scores, lowest(scores))
-    sink = b.Reshape(head_sink, [-1, 1, 1]) if head_sink else b.like(0, scores) if smooth_softmax == 1 else None
+    settings = op.Settings(scale or None, softcap if softcap > 0 else None, grouped=int(num_heads != kv_num_heads))
+    bias = attention_bias and _lengthened(b, attention_bias, 3, capacity)
+    scores = masked_scores(b, op.Operands(q, k, v, bias), settings, visible)
+    sink = b.like(0, scores) if smooth_softmax == 1 else None
+    sink = b.Reshape(op.widened(b, head_sink, q), [-1, 1, 1]) if head_sink else sink
     weights = b.Softmax(scores, axis=-1) if sink is None else _softmax_with_sink(b, scores, sink)
-    return merge_heads(b, _grouped_product(b, weights, v, num_heads, kv_num_heads)), k, v
+    weights = b.Mul(weights, 0) if local_window_size == 0 else weights  # which shows no key at all
+    return merge_heads(b, op.product(b, b.cast(weights, dtype_of(v)), v, settings)), k, v
 
 
 def _appended(
@@ -99,15 +105,6 @@ def _appended(
 
 def _lengthened(b: Builder, x: Tensor, axis: int, size: Tensor) -> Tensor:
     return b.Pad(x, join(b, [0], b.Sub(size, size_of(b, x, axis))), None, [axis])
-
-
-def _grouped_product(b: Builder, left: Tensor, right: Tensor, heads: int, groups: int) -> Tensor:
-    """Multiplies each head of `left` by its group's head of `right`, without repeating those."""
-    if heads == groups:
-        return b.MatMul(left, right)
-    grouped = b.Reshape(left, join(b, [0, groups, heads // groups], b.Shape(left, start=2)))
-    product = b.MatMul(grouped, b.Unsqueeze(right, [2]))
-    return b.Reshape(product, join(b, [0, heads], b.Shape(product, start=3)))
 
 
 def _softmax_with_sink(b: Builder, scores: Tensor, sink: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Results])
 
 REWRITES: dict[str, Callable[..., Results]] = {}
 KEPT: set[str] = set()
+LATE: set[str] = set()
 
 _ATTRIBUTE_KINDS: dict[Any, str] = {int: "INT", float: "FLOAT", str: "STRING", list[int]: "INTS"}
 _ATTRIBUTE_KINDS |= {annotation | None: kind for annotation, kind in _ATTRIBUTE_KINDS.items()}
@@ -27,15 +28,20 @@ class UnsupportedForm(Exception):
     """The rewrite does not cover this use of the op, which the message names."""
 
 
-def rewrites(*kinds: str) -> Callable[[Function], Function]:
+def rewrites(*kinds: str, is_late: bool = False) -> Callable[[Function], Function]:
     """Registers a function as the definition of ops in standard ones.
 
     It takes a Builder, the inputs by position (None if omitted) and the attributes as keywords, and returns the
-    outputs. A node that uses an input, attribute or output that the function lacks is refused.
+    outputs. A node that uses an input, attribute or output that the function lacks is refused. A keyword parameter
+    `outputs` gets the number of the node's outputs.
+
+    Args:
+        is_late: The op is standard itself, and is rewritten only to be compiled.
     """
 
     def register(function: Function) -> Function:
         REWRITES.update(dict.fromkeys(kinds, function))
+        LATE.update(kinds if is_late else ())
         return function
 
     return register
@@ -51,9 +57,11 @@ def expand(b: Builder, node: Node, inputs: Sequence[Tensor | None]) -> list[Tens
     function, operands = REWRITES[node.kind], list(inputs)
     while operands and operands[-1] is None:
         operands.pop()
+    definition = inspect.signature(function)
+    extras = {"outputs": len(node.outputs)} if "outputs" in definition.parameters else {}
     try:
         try:
-            arguments = inspect.signature(function).bind(b, *operands, **node.attrs)
+            arguments = definition.bind(b, *operands, **node.attrs, **extras)
         except TypeError as error:
             raise UnsupportedForm(f"{len(operands)} inputs and the attributes {sorted(node.attrs)} ({error})") from None
         _check_arguments(node, arguments)

@@ -13,19 +13,19 @@ from ...io.writer import Writer
 from ...ir import Graph, Model, Node, Tensor
 from ...order import needed_for
 from ...schemas import signature
-from .registry import KEPT, REWRITES, UnknownType, expand
+from .registry import KEPT, LATE, REWRITES, UnknownType, expand
 
 _MAX_SHOWN_SIZE = 64
 
 
-def rewrite_fused_ops(model: Model) -> None:
+def rewrite_fused_ops(model: Model, late: bool = False) -> None:
     """Replaces each op that has a rewrite. One whose operands' ranks cannot be proved stays, and is expanded later."""
-    domains = {node.domain for node in model.graph.all_nodes() if _is_due(node)}
+    domains = {node.domain for node in model.graph.all_nodes() if _is_due(node, late)}
     if not domains:
         return
 
     def replace(b: Builder, node: Node) -> list[Tensor | None] | None:
-        if not _is_due(node):
+        if not _is_due(node, late):
             _infer_outputs(node, model.opsets)
             return None
         try:
@@ -46,6 +46,7 @@ def rewrite_fused_ops(model: Model) -> None:
 def rewritten_body(node: Node, opsets: Mapping[str, int], inputs: Sequence[Tensor | None]) -> Graph | None:
     """The rewrite of `node` as a graph that captures `inputs`, or None if too little is known of their types."""
     b = Builder(Model(Graph(inputs=[tensor for tensor in inputs if tensor]), dict(opsets)))
+    b.inlines_kernels = True
     try:
         results = expand(b, node, inputs)
     except UnknownType:
@@ -54,8 +55,8 @@ def rewritten_body(node: Node, opsets: Mapping[str, int], inputs: Sequence[Tenso
     return Graph(needed_for(b.nodes, outputs), outputs=outputs)
 
 
-def _is_due(node: Node) -> bool:
-    return node.kind in REWRITES and node.kind not in KEPT
+def _is_due(node: Node, late: bool) -> bool:
+    return node.kind in REWRITES and node.kind not in KEPT and (late or node.kind not in LATE)
 
 
 def _infer_outputs(node: Node, opsets: Mapping[str, int]) -> None:

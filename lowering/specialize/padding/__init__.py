@@ -5,8 +5,8 @@ that mixes elements along such an axis masks it first. Shape arithmetic is done 
 be decided from the sizes at hand becomes a guard, which a later call must pass to use the same graph.
 """
 
-from . import indexing, mixing, moves
+from . import attention, indexing, mixing, moves
 from .sizes import Unhandled
 from .sweep import Bound, Padding, pad
 
-__all__ = ["Bound", "Padding", "Unhandled", "indexing", "mixing", "moves", "pad"]
+__all__ = ["Bound", "Padding", "Unhandled", "attention", "indexing", "mixing", "moves", "pad"]

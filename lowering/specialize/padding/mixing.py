@@ -2,19 +2,17 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ....graph import Node, Variable, dtypes
+from ....graph.singular import singular_operand
 from ....graph.traits import ELEMENTWISE, LOSSES, REDUCTIONS, Family, axis_map, kinds_of, mixed_axes
 from ...ops.reductions import highest, lowest
 from .alignment import broadcast, gapless, matched, require_whole
 from .padder import Padded, Padder, pads
 from .sizes import Axis, Unhandled
 
-# Where the value or the derivative can be infinite or NaN: the operand at fault, and a value at which it is not.
-_SINGULAR = {"Acosh": (0, 2), "Div": (1, 1), "Mod": (1, 1), "Pow": (0, 1)} | dict.fromkeys(
-    ("Acos", "Asin", "Atanh", "Cosh", "Exp", "Log", "Reciprocal", "Sinh", "Sqrt"), (0, 0.5)
-)
 _UNUSED_LABEL = np.iinfo(np.int32).min
 
 
@@ -26,8 +24,8 @@ def _tamed(p: Padder, x: Padded) -> Padded:
 def elementwise(p: Padder, node: Node, *inputs: Padded | None) -> list[Padded]:
     operands = [x for x in inputs if x is not None]
     axes = broadcast(p, operands)
-    if node.kind in _SINGULAR and (p.differentiated or not dtypes.is_float(operands[0].tensor.dtype)):
-        position, value = _SINGULAR[node.kind]
+    if (singular := singular_operand(node)) and (p.differentiated or not dtypes.is_float(operands[0].tensor.dtype)):
+        position, value = singular
         operands[position] = p.filled(operands[position], value)
     conformed = iter(operands)
     return [Padded(y, axes) for y in p.again(node, *(x and next(conformed) for x in inputs))]
@@ -88,7 +86,9 @@ def integer_product(p: Padder, node: Node, left: Padded, right: Padded, *zeros: 
 @pads("Softmax", "LogSoftmax")
 def softmax(p: Padder, node: Node, x: Padded) -> Padded:
     along = node.attrs.get("axis", -1)
-    y = Padded(p.again(node, p.filled(_tamed(p, x), -np.inf, [along]))[0], x.axes)
+    if p.differentiated and node.kind == "Softmax":  # as a mask would, so that an attention still looks like one
+        x = p.filled(x, float(ml_dtypes.finfo(x.tensor.dtype).min), set(range(len(x.axes))) - {along % len(x.axes)})
+    y = Padded(p.again(node, p.filled(x if node.kind == "Softmax" else _tamed(p, x), -np.inf, [along]))[0], x.axes)
     return _tamed(p, y) if node.kind == "LogSoftmax" else y
 
 

@@ -63,6 +63,8 @@ class Padder(Builder):
         self, program: Program, values: Values, lengths: Tensor, bounds: Sequence[Factor], differentiated: bool
     ) -> None:
         super().__init__(program.model)
+        self._untraced = Builder(program.model)
+        self._untraced.names = self.names
         self.values = values
         self.guards = Guards()
         self.differentiated = differentiated
@@ -74,6 +76,11 @@ class Padder(Builder):
     def node(self, op: str, inputs: Sequence[Operand], /, *args: Any, **attrs: Any) -> list[Any]:
         outputs = super().node(op, inputs, *args, **attrs)
         self.add(self.nodes.pop())
+        return outputs
+
+    def kernel(self, *args: Any, **attrs: Any) -> list[Any]:
+        outputs = self._untraced.kernel(*args, **attrs)  # whose body has no values to trace
+        self.add(self._untraced.nodes.pop())
         return outputs
 
     def add(self, node: Node) -> None:
@@ -166,11 +173,16 @@ class Padder(Builder):
 
     def filled(self, x: Padded, value: Any, along: Collection[int] | None = None) -> Padded:
         """`x` with `value` in the padding of the axes `along`, or of all."""
+        real = self.real(x, along)
+        return x if real is None else Padded(self.Where(real, x.tensor, self.like(value, x.tensor)), x.axes)
+
+    def real(self, x: Padded, along: Collection[int] | None = None) -> Tensor | None:
+        """False in the padding of the axes `along`, or of all. None if they have none."""
         rank = len(x.axes)
         chosen = range(rank) if along is None else sorted({position % rank for position in along})
         padded = tuple((x.axes[k], rank - 1 - k) for k in chosen if x.axes[k].is_padded)
         if not padded:
-            return x
+            return None
 
         def build() -> Tensor:
             tests = [
@@ -181,7 +193,7 @@ class Padder(Builder):
             ]
             return functools.reduce(self.And, tests)
 
-        return Padded(self.Where(self.once(("real", padded), build), x.tensor, self.like(value, x.tensor)), x.axes)
+        return self.once(("real", padded), build)
 
     def _coordinates(self, axis: Axis, trailing: int) -> list[Tensor]:
         grid = np.indices([factor.capacity for factor in axis.factors], np.int64)

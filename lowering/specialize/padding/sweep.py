@@ -146,12 +146,18 @@ class _Sweep:
             if tensor in self._became:
                 value = self.read(tensor)
                 if value.tensor is not tensor:
-                    graph.outputs[position] = output = self._p.Identity(value.tensor)
+                    graph.outputs[position] = output = self._cropped_later(value)
                     output.name = tensor.name
                 if value.is_padded:
                     padded[tensor.name] = layouts.setdefault(value.axes, value.axes)
         graph.nodes = self._p.nodes
         return padded
+
+    def _cropped_later(self, value: Padded) -> Tensor:
+        """An output that tells which of its rows are real, so that the rest need not be computed."""
+        if (real := self._p.real(value, range(len(value.axes) - 1))) is None:
+            return self._p.Identity(value.tensor)
+        return self._p.kernel("PartlyRead", lambda b, x, _: [x], [value.tensor, real])[0]
 
     def _replace(self, node: Node) -> Any:
         p = self._p

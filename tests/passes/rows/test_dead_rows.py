@@ -7,13 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import suture
+from suture.passes import Gradient, Pipeline
 from suture.passes.cpu import trim_activations
 from suture.runtime.dispatch.tuning import Tuner
 from suture.runtime.platforms import PLATFORMS
-from tests.passes.rows.transformer import HEADS, LOWEST, MASKS, VOCABULARY, transformer
-from tests.support import assert_same_outputs, run_onnxruntime
+from tests.passes.rows.support import CPU, GPU, Packed, padded, with_loss
+from tests.passes.rows.transformer import HEADS, LAYERS, LENGTH, LOWEST, MASKS, VOCABULARY, transformer
+from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
-BATCH, LENGTH = 4, 16
+BATCH = 4
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -25,90 +27,104 @@ def tune_small_models():
         yield
 
 
-def padded(lengths, seed=0):
-    ids = np.random.default_rng(seed).integers(0, VOCABULARY, (len(lengths), LENGTH))
-    return {"ids": ids, "mask": (np.arange(LENGTH) < np.array(lengths)[:, None]).astype(np.int64)}
-
-
 @st.composite
 def batches(draw):
     """Each sequence is padded on the right or left, has holes, is full, or has no token at all."""
-    feed = padded(draw(st.lists(st.integers(0, LENGTH // 2), min_size=BATCH, max_size=BATCH)), draw(st.integers(0, 9)))
-    for row in feed["mask"]:
+    is_plain = draw(st.booleans())
+    lengths = st.lists(st.integers(is_plain, LENGTH // 2), min_size=BATCH, max_size=BATCH)
+    feed = padded(draw(lengths), draw(st.integers(0, 9)))
+    for row in () if is_plain else feed["mask"]:
         shuffled = np.random.default_rng(draw(st.integers(0, 9))).permutation(row)
         row[:] = draw(st.sampled_from([row, row, row[::-1].copy(), shuffled, 1]))
     return feed
 
 
 @st.composite
-def forms(draw, heads=tuple(HEADS)):
-    masking = draw(st.sampled_from(list(MASKS)))
-    strengths = [LOWEST, -1e9, -5.0] + ([] if masking == "additive" else [-np.inf])
-    flags = draw(st.booleans()), draw(st.booleans())
-    return draw(st.sampled_from(heads)), masking, draw(st.sampled_from(strengths)), *flags
+def models(draw, heads=tuple(HEADS)):
+    masking, layer = draw(st.sampled_from(list(MASKS))), draw(st.sampled_from(LAYERS))
+    # onnxruntime's Attention takes the lowest number for -inf, and ONNX's definition does not.
+    strengths = [-1e9, -5.0] if layer == "op" else [LOWEST, -1e9, -5.0]
+    low = draw(st.sampled_from(strengths + ([] if masking == "additive" else [-np.inf])))
+    flags, window = (draw(st.booleans()), draw(st.booleans())), draw(st.sampled_from([LENGTH, 3]))
+    return draw(st.sampled_from(heads)), masking, low, *flags, layer, 2, window
 
 
-def packed_rows(folder):
-    """The capacity of each set of rows, as the dump reports it."""
-    summary = (folder / "tuned-00" / "summary.txt").read_text()
-    found = summary.partition("rows=[")[2].partition("]")[0]
-    return [int(pair.split("/")[0]) for pair in found.split(",") if pair]
+def some_capacities(data, planner, feed):
+    """Mostly the least, since those leave the least room for a mistake."""
+    choices = (
+        [size, size, size, (size + limit) // 2, limit] for size, limit in zip(planner.need(feed).sizes, planner.limits)
+    )
+    return tuple(data.draw(st.sampled_from(each)) for each in choices)
 
 
 @settings(max_examples=25)
-@given(forms(), batches())
-def test_outputs_match_onnxruntime(form, feed):
+@given(models(), batches(), st.sampled_from([CPU, GPU]), st.data())
+def test_any_capacities_that_fit_match_onnxruntime(form, feed, target, data):
     model = transformer(*form)
-    assert_same_outputs(suture.compile(model)(feed), run_onnxruntime(model, feed), rtol=1e-4, atol=1e-4)
+    packed = Packed(model, feed, target)
+    found = packed.run(feed, some_capacities(data, packed.planner, feed))
+    assert_same_outputs(found, run_onnxruntime(model, feed), rtol=1e-4, atol=1e-4)
 
 
 @settings(max_examples=8)
-@given(forms(heads=("first", "mean", "attended", "tokens")), batches(), st.integers(0, 9))
-def test_a_training_step_matches_one_on_all_rows(form, feed, seed):
-    rng = np.random.default_rng(seed)
-    labels = rng.integers(0, 8, feed["ids"].shape if form[0] == "tokens" else BATCH)
-    if form[0] == "tokens":
+@given(models(heads=("first", "last", "mean", "attended")), batches(), st.sampled_from([CPU, GPU]), st.data())
+def test_gradients_match_those_on_all_rows(form, feed, target, data):
+    model = transformer(*form)
+    wrt = [each.name for each in model.graph.initializer if each.name in ("embedding", "wo0", "slopes", "offsets")]
+    seed = {"y_grad": normal(*run_onnxruntime(model, feed)["y"].shape)}
+    expected = run_onnxruntime(Pipeline([Gradient(of="y", wrt=wrt)]).run(model), feed | seed)
+    packed = Packed(model, feed, target, wrt=wrt)
+    found = packed.run(feed | seed, some_capacities(data, packed.planner, feed))
+    assert_same_outputs(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("head", "causal"), [("first", False), ("tokens", True)])
+def test_a_training_step_matches_one_on_all_rows(head, causal, monkeypatch):
+    feed, rng = padded([3, 7, 2, 5]), np.random.default_rng(0)
+    labels = rng.integers(0, 8, feed["ids"].shape if head == "tokens" else BATCH)
+    if head == "tokens":
         labels[(feed["mask"] == 0) | (rng.random(labels.shape) < 0.5)] = -100
-        labels[0, 0] = 1
-    if form[2] == -np.inf:
-        feed["mask"][:, 0] = 1  # a softmax of nothing has no gradient
 
     def step():
-        trainer = suture.Trainer(transformer(*form), loss="cross_entropy", optimizer=optax.sgd(1.0))
-        return {"loss": trainer.step(feed, labels), **trainer.parameters}
+        trainer = suture.Trainer(transformer(head, causal=causal), loss="cross_entropy", optimizer=optax.sgd(1.0))
+        return {
+            name: np.asarray(value)
+            for name, value in ({"loss": trainer.step(feed, labels)} | dict(trainer.parameters)).items()
+        }
 
     found = step()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Tuner, "tune", lambda *arguments: None)
-        expected = {name: np.asarray(value) for name, value in step().items()}
-    assert_same_outputs(found, expected, rtol=1e-4, atol=1e-4)
+    monkeypatch.setattr(Tuner, "tune", lambda *arguments: None)
+    assert_same_outputs(found, step(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("form", "expected"),
     [
-        (("first",), [16, 4]),
-        (("first", "selected", -np.inf), [16, 4]),
-        (("first", "filled", LOWEST, False, True), [16, 4]),
-        (("last", "additive", LOWEST, True), [16, 4]),
-        (("mean",), [16]),
-        (("attended",), [16]),
-        (("first", "additive", -1e4), [4]),
-        (("tokens", "additive", -1e4), []),
+        (("first",), "[16/64,4/64] attention=[6x6,1x6]"),
+        (("first", "selected", -np.inf), "[16/64,4/64] attention=[6x6,1x6]"),
+        (("first", "filled", LOWEST, False, True), "[16/64,4/64] attention=[6x6,1x6]"),
+        (("last", "additive", LOWEST, True), "[16/64,4/64] attention=[6x6]"),
+        (("mean",), "[16/64] attention=[6x6]"),
+        (("attended",), "[16/64] attention=[6x6]"),
+        *((("mean", "filled", LOWEST, False, False, layer), "[16/64] attention=[6x6]") for layer in LAYERS[1:]),
+        (("first", "additive", -1e4), "[4/64] attention=[1x16]"),
+        (("tokens",), "[16/64] attention=[16x6]"),  # the keys and values alone
+        (("tokens", "additive", -1e4), None),
     ],
 )
-def test_only_rows_that_are_proved_dead_go(form, expected, tmp_path):
-    suture.compile(transformer(*form), dump_dir=tmp_path)(padded([3, 5, 2, 6]))
-    assert set(packed_rows(tmp_path)) == set(expected)
+def test_only_rows_that_are_proved_dead_go(form, expected):
+    feed = padded([3, 5, 2, 6])
+    packed = Packed(transformer(*form), feed)
+    found = packed.describe(packed.planner.need(feed).sizes)
+    assert found == (f"eliminate-dead-rows{{rows={expected}}}" if expected else "")
 
 
-def test_ignored_labels_and_the_tail_under_a_causal_mask_go(tmp_path):
+def test_ignored_labels_and_the_tail_under_a_causal_mask_go():
     feed = padded([LENGTH] * BATCH)
-    labels = np.full_like(feed["ids"], -100)
-    labels[:, 2:4] = 1
-    model = transformer("tokens", causal=True)
-    suture.Trainer(model, loss="cross_entropy", optimizer=optax.sgd(1.0), dump_dir=tmp_path).step(feed, labels)
-    assert sorted(packed_rows(tmp_path)) == [8, 16]
+    feed["labels"] = np.full_like(feed["ids"], -100)
+    feed["labels"][:, 2:4] = 1
+    planner = Packed(with_loss(transformer("tokens", causal=True)), feed).planner
+    assert sorted(planner.need(feed).sizes) == [4, 8, 16]
 
 
 def test_ragged_batches_share_a_handful_of_executables(monkeypatch):
@@ -127,3 +143,41 @@ def test_a_bad_index_in_a_dead_row_is_still_an_error():
     feed["ids"][0, -1] = VOCABULARY
     with pytest.raises(suture.SutureError, match="out of range"):
         suture.compile(transformer("first"))(feed)
+
+
+@pytest.mark.parametrize("target", [CPU, GPU])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e37])
+def test_one_example_never_spoils_another(target, value):
+    model, feed = transformer("first", layer="op", masking="filled"), padded([5, 3, 2, 6, 4, 4, 1, 7])
+    feed["ids"] = feed["ids"] % (VOCABULARY - 1) + 1
+    feed["ids"][0, 1] = 0
+    model = suture.load(model)
+    table = model.initializers["embedding"].values.copy()
+    table[0] = value
+    model.initializers["embedding"].values = table
+    packed = Packed(model, feed, target)
+    assert ("bins" in packed.describe(packed.planner.need(feed).sizes)) == (target is GPU)
+    found = packed.run(feed)["y"]
+    np.testing.assert_allclose(found[1:], run_onnxruntime(model, feed)["y"][1:], 1e-4, 1e-4)
+    assert np.isfinite(value) or np.isnan(found[0]).all()
+
+
+@pytest.mark.parametrize(
+    "unsafe",
+    [
+        "size = ReduceL2(step, last) unit = Div(step, size)",
+        "square = Mul(step, step) unit = Log(square)",
+        "square = Mul(step, step) size = ReduceSum(square, last) root = Sqrt(size) unit = Div(step, root)",
+    ],
+)
+def test_a_dead_row_makes_no_nan_forward_or_backward(unsafe):
+    text = f"""g (float[4,16,8] x, float[4,15,1] mask) => (float[4,8] y) {{
+        h = MatMul(x, w) later = Slice(h, one, end, one) earlier = Slice(h, zero, last, one) step = Sub(later, earlier)
+        {unsafe} kept = Mul(unit, mask) y = ReduceSum<keepdims = 0>(kept, one)
+    }}"""
+    model = parse(text, w=normal(8, 8), zero=[0], one=[1], end=[16], last=[-1])
+    feed = {"x": normal(4, 16, 8), "mask": padded([3, 5, 2, 6])["mask"][:, 1:, None].astype(np.float32)}
+    packed, seed = Packed(model, feed, wrt=["w"]), {"y_grad": normal(4, 8)}
+    assert packed.planner.need(feed).sizes == (16,)
+    expected = run_onnxruntime(Pipeline([Gradient(of="y", wrt=["w"])]).run(model), feed | seed)
+    assert_same_outputs(packed.run(feed | seed, (24,)), expected, rtol=1e-3, atol=1e-3)

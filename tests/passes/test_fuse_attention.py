@@ -1,12 +1,9 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
 
 import suture
-from suture.lowering import Target, compat
-from suture.lowering.kernels.attention import cudnn_attention, plain_attention
+from suture.lowering import Target
 from suture.passes import FuseAttention, Gradient, Pipeline
 from suture.runtime.compile.compiler import Compiler
 from suture.runtime.devices import choose_device
@@ -27,6 +24,13 @@ FORMS = {
         m = Where(keep, zero, lowest) u = Add(s, m) raw = Softmax(u) {GUARD}""",
     "gpt2": f"{PRODUCT} t = Mul(scale, s) w = Where(keep, t, lowest) u = Add(bias, w) p = Softmax(u)",
     "masked-fill": f"{PRODUCT} hide = Not(keep) t = Add(s, bias) u = Where(hide, lowest, t) p = Softmax(u)",
+    "cleared": f"""{PRODUCT} hide = Not(keep) u = Where(hide, lowest, s) raw = Softmax(u) p = Where(hide, zero, raw)""",
+    "clamped": f"{PRODUCT} m = Where(keep, zero, minus_inf) t = Add(s, m) u = Max(t, lowest) p = Softmax(u)",
+    "capped": f"""{PRODUCT} two = Constant<value_float=2.0>() t = Div(s, two) h = Tanh(t) c = Mul(h, two)
+        u = Add(c, bias) p = Softmax(u)""",
+    "masked bias": f"{PRODUCT} own = Mul(bias, scale) m = Where(keep, own, lowest) u = Add(s, m) p = Softmax(u)",
+    "flat": """qf = Reshape(q, flat_queries) kf = Reshape(k, flat_shape) kt = Transpose<perm=[0,2,1]>(kf)
+        s = MatMul(qf, kt) t = Reshape(s, table) u = Where(keep, t, lowest) p = Softmax(u)""",
     "upcast": f"{PRODUCT} u = Cast<to=11>(s) raw = Softmax<axis=3>(u) c = Cast<to=1>(raw) p = Dropout(c)",
 }
 NOT_ATTENTION = {
@@ -36,7 +40,8 @@ NOT_ATTENTION = {
     "other guard": f"{PRODUCT} raw = Softmax(s) nan = IsNaN(raw) p = Where(nan, scale, raw)",
     "dropout": f"{PRODUCT} raw = Softmax(s) p = Dropout(raw, scale, on)",
     "weights read twice": f"{PRODUCT} raw = Softmax(s) p = Mul(raw, raw)",
-    "shared keys": "k1 = ReduceMean(k, one) kt = Transpose<perm=[0,1,3,2]>(k1) s = MatMul(q, kt) p = Softmax(s)",
+    "another mask afterwards": f"{PRODUCT} raw = Softmax(s) p = Where(keep, raw, zero)",
+    "fewer keys' heads": "m = ReduceMean(k, one) kt = Transpose<perm=[0,1,3,2]>(m) s = MatMul(q, kt) p = Softmax(s)",
 }
 
 
@@ -48,6 +53,8 @@ def attention_model(body):
         **{name: np.float32(value) for name, value in floats.items()},
         flat_shape=[6, 6, 8],
         swapped_shape=[2, 3, 8, 6],
+        flat_queries=[6, 4, 8],
+        table=[2, 3, 4, 6],
         on=True,
         one=[1],
     )
@@ -72,13 +79,14 @@ def test_exported_forms_become_one_kernel_with_the_same_results(form):
     assert_same_outputs(run_onnxruntime(fused, feed), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("form", ["eager", "sdpa-dynamo", "gpt2", "masked-fill"])
+@pytest.mark.parametrize("form", ["eager", "sdpa-dynamo", "gpt2", "masked-fill", "cleared", "capped", "masked bias"])
 def test_gradients_equal_those_of_the_small_ops(form):
     model, feed = attention_model(FORMS[form]), {**batch(has_empty_row=True), "y_grad": normal(2, 3, 4, 8, seed=9)}
-    gradient = Gradient(of="y", wrt=["q", "k", "v", "bias", *(["scale"] if "scale" in FORMS[form] else [])])
+    gradient = Gradient(of="y", wrt=["q", "k", "v", *(name for name in ("bias", "scale") if name in FORMS[form])])
     expected = run_onnxruntime(Pipeline([gradient]).run(model), feed)
     fused = Pipeline([FuseAttention(), gradient]).run(model)
-    assert op_types(fused).count("FusedAttentionGrad") == 1
+    assert "Softmax" not in op_types(fused)
+    assert op_types(fused).count("FusedAttentionGrad") == ("bias" not in FORMS[form])
     onnx.checker.check_model(fused.to_proto(), full_check=True)
     assert_same_outputs(suture.compile(fused)(feed), expected, 1e-4, 1e-5)
     assert_same_outputs(run_onnxruntime(fused, feed), expected, 1e-4, 1e-5)
@@ -95,22 +103,6 @@ def test_a_guarded_row_has_no_gradient():
 @pytest.mark.parametrize("form", NOT_ATTENTION)
 def test_what_only_looks_like_attention_is_left(form):
     assert "Softmax" in op_types(Pipeline([FuseAttention()]).run(attention_model(NOT_ATTENTION[form])))
-
-
-@pytest.mark.parametrize("guarded", [0, 1])
-@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
-@pytest.mark.parametrize("rank", [3, 4])
-def test_masks_are_made_safe_for_cudnn(monkeypatch, guarded, low, rank):
-    def stand_in(q, k, v, bias):
-        assert bias.shape[2:] == (q.shape[1], k.shape[1])
-        assert (bias.max(-1) == 0).all() and jnp.isfinite(bias).all()
-        return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0, implementation="xla")
-
-    monkeypatch.setattr(compat, "cudnn_attention", stand_in)
-    q, k, v, _, keep = (x if rank == 4 else x[:, 0] for x in batch(has_empty_row=True).values())
-    masks = {"scale": np.float32(0.5), "bias": np.where(keep, 0, low).astype("f4"), "keep": None, "fill": None}
-    expected = plain_attention(q, k, v, **masks, guarded=guarded)
-    np.testing.assert_allclose(cudnn_attention(q, k, v, **masks, guarded=guarded), expected, atol=2e-3)
 
 
 @pytest.mark.slow
