@@ -14,6 +14,7 @@ from ..graph.weights.aliases import unshare
 from .gradients.activity import active_path, dependencies, open_bodies, prepare
 from .gradients.backward import ORIGIN, Backward
 from .gradients.onnx_node import expand_gradient_nodes
+from .gradients.straight_through import add_surrogates, remove_surrogates
 from .gradients.values import zeros_like
 from .pipeline.base import Pass
 
@@ -28,6 +29,7 @@ class Gradient(Pass):
         wrt: Inputs and initializers, by exact name or glob. "*" is every parameter.
         stop: Tensors or nodes, by exact name or glob, that no gradient passes through.
         suffix: Ends the new names. One that an earlier Gradient took gets a number: `x_grad2`.
+        straight_through: False stops gradients at quantization, whose true slope is zero.
 
     Example:
         Gradient(of="logits", wrt=["classifier.*", "pixel_values"])
@@ -39,6 +41,7 @@ class Gradient(Pass):
     wrt: str | Sequence[str] = "*"
     stop: str | Sequence[str] = ()
     suffix: str = "_grad"
+    straight_through: bool = True
 
     not_after = {  # noqa: RUF012
         "share-initializers": "two parameters that start equal would be merged and get one gradient",
@@ -60,6 +63,7 @@ class Gradient(Pass):
             b.nodes[-1].outputs = [output]
         model.graph.outputs += outputs
         model.graph.nodes += b.nodes
+        remove_surrogates(model)
         prune(model)
         if unreached := [repr(source.name) for source in sources if source not in gradients]:
             of = abridged(repr(target.name) for target in seeds)
@@ -97,6 +101,8 @@ class Gradient(Pass):
             found = abridged(f"{tensor.name!r} is {tensor.dtype or 'of unknown type'}" for tensor in wrong)
             raise GradientError(f"{found}, which has no gradient")
         stopped = {tensor.name for tensor in self._stops(model)}  # by name: opening a body replaces tensors
+        if self.straight_through:
+            add_surrogates(model, stopped)
 
         def stops() -> set[Tensor]:
             return {tensor for tensor in model.graph.defined() if tensor.name in stopped}

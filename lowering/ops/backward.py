@@ -24,6 +24,14 @@ def after(*operands: Array, count: int) -> tuple[Array, ...]:
     return jax.lax.optimization_barrier(operands)[:count]
 
 
+@lowers("suture.StraightThrough")
+def straight_through(value: Array, surrogate: Array) -> Array:
+    """`value`, with the slope of `surrogate`."""
+    chosen = jax.custom_jvp(lambda value, _: value)
+    chosen.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+    return chosen(value, surrogate)
+
+
 @lowers("suture.Vjp")
 def vjp(*inputs: Array, node: Node, interpreter: Interpreter, **attrs: Any) -> tuple[Array, ...]:
     """Differentiates the forward op's own rule. The inputs are its own, its captures, and each output's cotangent."""

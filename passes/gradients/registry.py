@@ -34,6 +34,10 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 
+# From a Builder, a node and its operands as float32: each output in float32 and without rounding, or None.
+Surrogate = Callable[..., Sequence[Tensor | None]]
+SURROGATES: dict[str, Surrogate] = {}
+
 # Ops of old opsets that `normalize` replaces.
 _SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
 
@@ -71,8 +75,20 @@ def generic_gradient(*kinds: str, operands: Collection[int] | None = None) -> No
     RULES.update(dict.fromkeys(kinds, Rule(None, operands)))
 
 
+def surrogate(*kinds: str) -> Callable[[Surrogate], Surrogate]:
+    """Registers what stands in for ops that make or read quantized tensors, where a gradient passes through those."""
+
+    def register(function: Surrogate) -> Surrogate:
+        SURROGATES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
 def support(kind: str) -> Literal["portable", "generic", "zero"] | None:
     """The kind of gradient that an op has. None if it has no rule, as is right for an op on integers or strings."""
+    if kind in SURROGATES:
+        return "portable"
     if rule := RULES.get(_SUCCESSORS.get(kind, kind)):
         return "portable" if rule.function else "zero" if rule.operands == () else "generic"
     domain, _, op = kind.rpartition(".")

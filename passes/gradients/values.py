@@ -28,6 +28,11 @@ def is_sequence(tensor: Tensor) -> bool:
     return node.kind in _MAKES_SEQUENCES
 
 
+def is_small_float(dtype: np.dtype | None) -> bool:
+    """Whether it is a float of 8 bits or fewer, to which a Cast quantizes."""
+    return dtype is not None and dtype.name.startswith("float") and not dtypes.is_float(dtype)
+
+
 def add(b: Builder, first: Tensor, second: Tensor, like: Tensor) -> Tensor:
     """The sum of two cotangents of `like`."""
     if not is_sequence(like):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...graph import Builder, Constant, Model, Node, Tensor, dtypes, infer_types, prune, rewrite
+from ...graph import Builder, Constant, Model, Node, Tensor, infer_types, prune, rewrite
 from ...graph.errors import OptionError, suggestion
 from ...graph.normalize.functions import inline_functions
 from ...graph.parameters.analysis import lift_weights
@@ -16,41 +16,14 @@ from ...graph.parameters.restoring import Restoration
 from ...graph.parameters.selection import as_patterns, matching
 from ...graph.weights.handles import Weight
 from ..pipeline.base import Pass
+from .linear_layers import Linear, as_linear, last_node, real_input, real_output
 
 # On the Add node that joins an adapter to its layer; the value is the adapter's scale.
 _SCALE = "suture.lora_scale"
 _SUFFIXES = (".lora_A.weight", ".lora_B.weight")
-_PACKED = "com.microsoft.MatMulNBits"
 
 
-@dataclass(frozen=True)
-class _Linear:
-    """A matrix product with a stored weight. `transposed` says that it is stored as [outputs, inputs]."""
-
-    weight: Constant
-    transposed: bool
-    inputs: int
-    outputs: int
-
-
-def _linear(node: Node) -> _Linear | None:
-    if node.kind not in ("Gemm", "MatMul", _PACKED):
-        return None
-    tensor, transposed = node.inputs[1], bool(node.attrs.get("transB"))
-    while (step := tensor.producer) and step.kind in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
-        transposed ^= step.kind == "Transpose" and step.attrs.get("perm") != [0, 1]
-        tensor = step.inputs[0]
-    if not isinstance(tensor, Constant):
-        return None
-    if node.kind == _PACKED:
-        return _Linear(tensor, True, node.attrs["K"], node.attrs["N"])
-    if len(tensor.shape) != 2:
-        return None
-    rows, columns = tensor.shape
-    return _Linear(tensor, True, columns, rows) if transposed else _Linear(tensor, False, rows, columns)
-
-
-def _layer_name(node: Node, layer: _Linear) -> str:
+def _layer_name(node: Node, layer: Linear) -> str:
     name = layer.weight.name
     if name.endswith(".weight") and len(layer.weight.outputs) == 1:
         return name.removesuffix(".weight")
@@ -94,41 +67,42 @@ class LoRA(Pass):
         infer_types(model)
         layers = self._select(model)
         scale = (self.rank if self.alpha is None else self.alpha) / self.rank
-        pairs: dict[tuple[str, _Linear], list[Constant]] = {}
+        pairs: dict[tuple[str, Linear], list[Constant]] = {}
+        ends = {last_node(node): node for node in layers}
 
-        def adapt(b: Builder, node: Node) -> Tensor | None:
-            if (layer := layers.get(node)) is None:
+        def adapt(b: Builder, last: Node) -> Tensor | None:
+            if (node := ends.get(last)) is None:
                 return None
+            layer = layers[node]
             if (key := (_layer_name(node, layer), layer)) not in pairs:
                 pairs[key] = self._new_pair(b, key[0], layer)
-            x = b.Transpose(node.inputs[0], perm=[1, 0]) if node.attrs.get("transA") else node.inputs[0]
+            x = real_input(b, node)
             for factor in pairs[key]:
-                x = b.MatMul(x, b.cast(b.Transpose(factor, perm=[1, 0]), node.inputs[0].dtype or factor.dtype))
-            (y,) = b.node(node.op, node.operands, domain=node.domain, **node.attrs)
-            b.nodes[-1].name, y.dtype = node.name, node.outputs[0].dtype
+                x = b.MatMul(x, b.cast(b.Transpose(factor, perm=[1, 0]), x.dtype or factor.dtype))
+            y, tables = real_output(b, last)
             total = b.Add(y, b.Mul(x, scale))
             b.nodes[-1].metadata[_SCALE] = repr(scale)
-            return total
+            return b.QuantizeLinear(total, *tables) if tables else total
 
         rewrite(model, adapt)
 
-    def _select(self, model: Model) -> dict[Node, _Linear]:
+    def _select(self, model: Model) -> dict[Node, Linear]:
         if adapters(model):
             raise OptionError("the model already has adapters; merge them first with MergeLoRA")
-        layers = {node: layer for node in model.graph.all_nodes() if (layer := _linear(node))}
+        layers = {node: layer for node in model.graph.all_nodes() if (layer := as_linear(node))}
         names = {
             node: [(name := _layer_name(node, layer)), f"{name}.weight", layer.weight.name, node.name]
             for node, layer in layers.items()
         }
-        selected: dict[Node, _Linear] = {}
+        selected: dict[Node, Linear] = {}
         for pattern in as_patterns(self.targets):
             if not (nodes := matching(pattern, names)):
                 hint = suggestion(pattern, (aliases[0] for aliases in names.values()))
-                raise OptionError(f"no MatMul, Gemm or MatMulNBits with a stored weight matches {pattern!r}.{hint}")
+                raise OptionError(f"no matrix product with a stored weight matches {pattern!r}.{hint}")
             selected |= {node: layers[node] for node in nodes}
         return selected
 
-    def _new_pair(self, b: Builder, name: str, layer: _Linear) -> list[Constant]:
+    def _new_pair(self, b: Builder, name: str, layer: Linear) -> list[Constant]:
         if name + _SUFFIXES[0] in b.names:
             name = b.names.fresh(f"{name}_")
         bound = 1 / math.sqrt(layer.inputs)
@@ -174,8 +148,8 @@ class MergeLoRA(Pass):
         def merge(b: Builder, node: Node) -> Tensor | None:
             if _SCALE not in node.metadata or (base := node.inputs[0].producer) is None:
                 return None
-            layer, factors = _linear(base), _factors(node.inputs[1])
-            if layer is None or not dtypes.is_float(layer.weight.dtype) or len(factors) != 2:
+            layer, factors = as_linear(base), _factors(node.inputs[1])
+            if layer is None or layer.is_quantized or len(factors) != 2:
                 return None
             scale = float(node.metadata[_SCALE]) / base.attrs.get("alpha", 1.0)
             up, down = (factor.weight for factor in factors)
@@ -206,7 +180,7 @@ def _factors(branch: Tensor) -> list[Constant]:
     """B and A, from the scaled result of an adapter."""
     factors: list[Constant] = []
     node = branch.producer and branch.producer.inputs[0].producer
-    while node and len(factors) < 2 and (layer := _linear(node)):
+    while node and len(factors) < 2 and (layer := as_linear(node)):
         factors.append(layer.weight)
         node = node.inputs[0].producer
     return factors

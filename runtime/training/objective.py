@@ -1,6 +1,7 @@
 """A model joined to its loss, with or without the gradient."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -47,6 +48,7 @@ class Objective:
         variable: Collection[str],
         wrt: Sequence[str] | None = None,
         scaled: bool = False,
+        straight_through: bool = True,
         late_passes: Pipeline | None = None,
         history: History | None = None,
     ) -> None:
@@ -71,9 +73,10 @@ class Objective:
         graph.nodes += b.nodes
         prune(model)
         self.finish = Pipeline()
-        self.reached = [] if wrt is None else _reached(model, differentiated, wrt)
+        gradient = Gradient(differentiated.name, straight_through=straight_through)
+        self.reached = [] if wrt is None else _reached(model, gradient, wrt)
         if wrt is not None:
-            self.finish = Pipeline([Gradient(differentiated.name, self.reached), late_passes or Pipeline()])
+            self.finish = Pipeline([replace(gradient, wrt=self.reached), late_passes or Pipeline()])
         self.dispatcher = Dispatcher(model, executor, self.finish, variable, history)
 
     def feed(self, inputs: Arrays, labels: Any, scale: Any = None) -> dict[str, Any]:
@@ -111,10 +114,10 @@ def _as_declared(tensor: Tensor, array: Any) -> Any:
         return array if array.dtype == tensor.dtype else array.astype(tensor.dtype)
 
 
-def _reached(model: Model, loss: Tensor, names: Sequence[str]) -> list[str]:
+def _reached(model: Model, gradient: Gradient, names: Sequence[str]) -> list[str]:
     stored = model.initializers
     kept = [name for name in names if name in stored]
-    unreached = set(Gradient(loss.name, kept).unreached(model) if kept else ())
+    unreached = set(replace(gradient, wrt=kept).unreached(model) if kept else ())
     if not (reached := [name for name in kept if name not in unreached]):
         raise OptionError("the loss depends on none of the trainable parameters")
     return reached

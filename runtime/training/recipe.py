@@ -98,6 +98,7 @@ class Recipe:
                 variable=self.variable,
                 wrt=names if training else None,
                 scaled=training and network.needs_loss_scaling,
+                straight_through=not network.format_1,
                 late_passes=network.late_passes,
                 history=self.history if training else None,
             )

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...passes.gradients.straight_through import quantizes
 from . import checkpoint
 from .criteria import GraphCriterion
 from .recipe import Recipe, TrainingWarning
@@ -55,10 +56,10 @@ def load_run(run: Run, file: Path, header: Mapping[str, Any]) -> None:
 def warn_of_old_rules(file: Path, new: Recipe) -> None:
     """Says where a run from format 1 goes on with something worse than the `new` recipe for the same model."""
     model, terms = new.network.training, new.criterion.terms if isinstance(new.criterion, GraphCriterion) else []
-    if any(term.reads_probabilities(model) for term in terms):
-        warnings.warn(
-            f"{file} is from Suture 0.1.0, whose loss took this model's probabilities for logits. The run goes on that "
-            "way; for the right loss, export it and start a new run from that file",
-            TrainingWarning,
-            stacklevel=3,
-        )
+    faults = {
+        "took this model's probabilities for logits": any(term.reads_probabilities(model) for term in terms),
+        "passed no gradient through its quantization": any(map(quantizes, model.graph.all_nodes())),
+    }
+    if found := " and ".join(fault for fault, is_there in faults.items() if is_there):
+        advice = "The run goes on that way; to mend it, export it and start a new run from that file"
+        warnings.warn(f"{file} is from Suture 0.1.0, which {found}. {advice}", TrainingWarning, stacklevel=3)

@@ -1,3 +1,5 @@
+import functools
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -112,6 +114,48 @@ def test_an_adapter_is_merged_only_if_rounding_keeps_it(stored, used, size, is_m
     else:
         assert_close({"w": merged["w"].values, "B": merged["w.lora_B.weight"].values}, {"w": base, "B": up}, 0)
     assert list(Pipeline("merge-lora{tolerance=2}").run(model).initializers) == ["w"]
+
+
+class Calibration:
+    def __init__(self):
+        self.get_next = functools.partial(next, (batch(seed, 64)[0] for seed in range(2)), None)
+
+
+@pytest.mark.parametrize(
+    ("form", "op"),
+    [("dynamic", "MatMulInteger"), ("QDQ", "QuantizeLinear"), ("QOperator", "QLinearMatMul"), ("QOperator", "QGemm")],
+)
+def test_layers_that_quantize_their_activations(form, op, tmp_path):
+    """onnxruntime's own quantizer writes the files. The first layer's gradient passes through all of the second."""
+    from onnxruntime import quantization
+
+    source, path, (inputs, labels) = tmp_path / "float.onnx", tmp_path / "int8.onnx", batch(size=64)
+    onnx.save(classifier(hidden=16), source)
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, path)
+    else:
+        quantization.quantize_static(source, path, Calibration(), quant_format=quantization.QuantFormat[form])
+    assert op in op_types(suture.load(path))
+    lora = LoRA("w2*" if op == "QGemm" else "w1*", rank=2)
+    trainer, twin = (suture.Trainer(each, optimizer=optax.adam(0.05), lora=lora) for each in (path, source))
+    assert_close(trainer.predict(inputs), suture.compile(path)(inputs))
+    twin.set_parameters(dict(zip(twin.parameters, trainer.parameters.values())))
+    found, expected = (each.compute_gradients(inputs, labels)[list(each.parameters)[1]] for each in (trainer, twin))
+    assert relative_error(found, expected) < 0.1
+    losses = [trainer.step(inputs, labels) for _ in range(20)]
+    assert losses[-1] < 0.7 * losses[0]
+    exported = run_onnxruntime(trainer.to_model(), inputs)["logits"]
+    assert relative_error(exported, trainer.predict(inputs)["logits"]) < 0.03
+
+
+def test_an_adapter_is_not_merged_into_a_weight_that_the_graph_quantizes():
+    text = """g (float[n, 4] x) => (float[n, 3] y) {
+        q = QuantizeLinear(w, step)
+        v = DequantizeLinear(q, step)
+        y = MatMul(x, v)
+    }"""
+    model = Pipeline("lora{rank=1},merge-lora").run(parse(text, w=normal(4, 3), step=np.float32(0.1)))
+    assert list(model.initializers) == ["w", "step", "w.lora_A.weight", "w.lora_B.weight"]
 
 
 def test_a_target_that_matches_nothing():
