@@ -58,7 +58,9 @@ def open_model(source: ModelSource, read: Read[Result], base_dir: str | os.PathL
             file = hub.HubFile(origin)
             return _load_file(file.path, folders, read, None if folders else file.fetch_beside)
         return _load_file(Path(origin), folders, read)
-    except DecodeError as error:
+    except (DecodeError, RecursionError) as error:
+        if isinstance(error, RecursionError) or "MaxDepth" in str(error):
+            raise ModelError(f"cannot load {origin}: its subgraphs are nested too deeply; the limit is 30") from None
         raise ModelError(f"cannot load {origin}: it is truncated or not an ONNX file ({error})") from None
     except OSError as error:
         raise ModelError(f"cannot load {origin}: {error.strerror or error}") from None

@@ -66,6 +66,8 @@ class Reader:
         scope = outer.new_child()
         check_names(proto.name)
         for tensor in initializers:
+            if not tensor.name:
+                raise ModelError(f"graph {proto.name!r} has an initializer with no name")
             _define(scope, tensor)
         for info in proto.input:
             if not info.name:

@@ -19,7 +19,7 @@ from ..order import sort
 from ..schemas import signature
 from .rewrites import REWRITES, rewritten_body
 
-MAX_INLINED_NODES = 1_000_000
+MAX_INLINED_NODES = 100_000
 # In nested subgraphs a scope is made from a name that holds the last scope, which would double it at each level.
 _MAX_NAME_LENGTH = 400
 
@@ -62,9 +62,12 @@ def standard_body(node: Node, opsets: Mapping[str, int], inputs: Sequence[Tensor
         proto = onnx.NodeProto()
         Writer().node(node, proto)
         types = [onnx.TypeProto() if t is None else protos.type_proto(t.dtype, t.dims) for t in inputs]
-        serialized = schema.get_context_dependent_function_with_opset_version(
-            max(versions), proto.SerializeToString(), [item.SerializeToString() for item in types]
-        )
+        try:
+            serialized = schema.get_context_dependent_function_with_opset_version(
+                max(versions), proto.SerializeToString(), [item.SerializeToString() for item in types]
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+            raise ModelError(f"{node.label} is malformed: {error}") from None
     elif versions := [v for v in schema.function_opset_versions if v <= version]:
         serialized = schema.get_function_with_opset_version(max(versions))
     else:

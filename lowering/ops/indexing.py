@@ -1,10 +1,13 @@
 """Slices and gathers."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from ...graph import dtypes
 from ..registry import lowers
 from ..tracing.context import Array, current, is_known, require
 from .numerics import along
@@ -22,6 +25,19 @@ def checked(indices: Array, size: int) -> Array:
     """`indices`, required to lie in an axis of `size`. JAX alone would clamp them."""
     require_within(indices, -size, size, f"index {{}} is out of range for an axis of size {size}")
     return indices
+
+
+@contextlib.contextmanager
+def _shown_as_nan(x: Array) -> Iterator[None]:
+    """A caller's `jit` cannot raise. There a gather of floats spoils only the elements that a bad index picks."""
+    trace = current()
+    checks = trace.checks
+    if trace.target.is_callers and dtypes.is_float(x.dtype):
+        trace.checks = None
+    try:
+        yield
+    finally:
+        trace.checks = checks
 
 
 def _read(x: Array, index: tuple[Any, ...]) -> Array:
@@ -65,20 +81,23 @@ def slice_(xp: Any, x: Array, starts: Array, ends: Array, axes: Array = None, st
 @lowers("Gather", hints=["indices"])
 def gather(xp: Any, x: Array, indices: Array, *, axis: int = 0) -> Array:
     leading = (slice(None),) * range(x.ndim)[axis]
-    indices = checked(indices, x.shape[axis])
     if not indices.size:  # JAX refuses an empty axis even so
         return xp.zeros((*x.shape[: len(leading)], *indices.shape, *x.shape[len(leading) + 1 :]), x.dtype)
-    return x[(*leading, int(indices))] if is_known(indices) and not indices.ndim else _read(x, (*leading, indices))
+    with _shown_as_nan(x):
+        indices = checked(indices, x.shape[axis])
+        return x[(*leading, int(indices))] if is_known(indices) and not indices.ndim else _read(x, (*leading, indices))
 
 
 @lowers("GatherElements")
 def gather_elements(xp: Any, x: Array, indices: Array, *, axis: int = 0) -> Array:
-    return _read(x, along_axis(x, indices, axis))
+    with _shown_as_nan(x):
+        return _read(x, along_axis(x, indices, axis))
 
 
 @lowers("GatherND")
 def gather_nd(xp: Any, x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
-    return _read(x, coordinates(x, indices, batch_dims))
+    with _shown_as_nan(x):
+        return _read(x, coordinates(x, indices, batch_dims))
 
 
 @lowers("ReverseSequence")

@@ -1,4 +1,4 @@
-"""Resize. Positions and weights are worked out on the host, one axis at a time."""
+"""Resize, one axis at a time. Positions and weights are worked out on the host, unless the axis is very long."""
 
 import math
 from collections.abc import Callable
@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..registry import lowers
-from ..tracing.context import Array
-from .numerics import along, as_float, chosen, is_integer
+from ..tracing.context import Array, is_known
+from .numerics import along, as_float, chosen, exact_quotient, is_integer
 
-MAX_RESIZED_LENGTH = 1 << 24
+MAX_RESIZED_LENGTH = 1 << 28
+_MAX_HOST_LENGTH = 1 << 16
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "ceil": np.ceil,
-    "floor": np.floor,
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+_ROUNDINGS: dict[str, Callable[[Any, Array], Array]] = {
+    "ceil": lambda xp, position: xp.ceil(position),
+    "floor": lambda xp, position: xp.floor(position),
+    "round_prefer_ceil": lambda xp, position: xp.floor(position + 0.5),
+    "round_prefer_floor": lambda xp, position: xp.ceil(position - 0.5),
 }
 
 
@@ -34,17 +35,17 @@ class _Axis:
     start: float = 0.0
     end: float = 1.0
 
-    def sources(self, mode: str, dtype: Any) -> np.ndarray:
+    def sources(self, xp: Any, mode: str, dtype: Any) -> Array:
         """The position in the input of each output element."""
-        x, last = np.arange(self.size, dtype=dtype), self.old_size - 1
+        x, last = xp.arange(self.size, dtype=dtype), self.old_size - 1
 
-        def corners() -> np.ndarray:
-            return x * last / max(self.size - 1, 1)
+        def corners() -> Array:
+            return _divided(x * last, max(self.size - 1, 1))
 
-        def crop() -> np.ndarray:
+        def crop() -> Array:
             return self.start * last + (self.end - self.start) * (corners() if self.size > 1 else x + last / 2)
 
-        def centered() -> np.ndarray:
+        def centered() -> Array:
             return self._unscaled(x + 0.5) - 0.5
 
         positions = {
@@ -58,10 +59,14 @@ class _Axis:
         }
         return chosen("coordinate_transformation_mode", mode, positions)()
 
-    def _unscaled(self, x: np.ndarray) -> np.ndarray:
+    def _unscaled(self, x: Array) -> Array:
         if isinstance(self.scale, Fraction):  # a single rounding leaves a whole or half position exact
-            return x * self.scale.denominator / self.scale.numerator
-        return x / x.dtype.type(self.scale)
+            return _divided(x * self.scale.denominator, self.scale.numerator)
+        return _divided(x, self.scale)
+
+
+def _divided(x: Array, divisor: float) -> Array:
+    return x / x.dtype.type(divisor) if is_known(x) else exact_quotient(x, jnp.asarray(divisor, x.dtype))
 
 
 def cubic_weight(distance: Array, a: float = -0.75, xp: Any = np) -> Array:
@@ -89,29 +94,35 @@ def _plan(old_sizes: list[int], scales: Array, sizes: Array, policy: str) -> lis
     return [(int(pick(ratios) * old + 0.5), float(pick(ratios) * old), pick(ratios)) for old in old_sizes]
 
 
-def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
-    indices = np.clip(indices, 0, x.shape[axis] - 1).astype(np.int32)
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    indices = indices.clip(0, x.shape[axis] - 1).astype(np.int32)
     repeats = len(indices) // x.shape[axis]
-    if np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
+    if is_known(indices) and np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
         return jnp.repeat(x, repeats, axis)  # a broadcast, whose gradient is a sum and not a scatter
     return x.at[*[slice(None)] * axis, indices].get(mode="promise_in_bounds")
 
 
 def _interpolate(
-    x: Array, axis: int, sources: np.ndarray, radius: int, squeeze: float, a: float, exclude_outside: int
+    x: Array, axis: int, sources: Array, radius: int, squeeze: float, a: float, exclude_outside: int
 ) -> Array:
     """Filters with a kernel of `radius` 1 (linear) or 2 (cubic), which antialiasing widens by 1 / `squeeze`."""
     reach = math.ceil(radius / squeeze)
-    taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
-    distances = (taps - sources[:, None]) * squeeze
-    weights = np.maximum(1 - abs(distances), 0) if radius == 1 else cubic_weight(distances, a)
-    if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps < x.shape[axis]))
-    totals = weights.sum(1, keepdims=True)
-    weights = (weights / np.where(totals == 0, 1, totals)).astype(x.dtype)
+    xp = np if is_known(sources) else jnp
+    first, offsets = xp.floor(sources), range(1 - reach, reach + 1)
+
+    def weigh(taps: Array) -> Array:
+        distances = (taps - sources) * squeeze
+        weights = xp.maximum(1 - abs(distances), 0) if radius == 1 else cubic_weight(distances, a, xp)
+        return weights * ((taps >= 0) & (taps < x.shape[axis])) if exclude_outside else weights
+
+    def share(weights: Array, total: Array) -> Array:
+        return along((weights / xp.where(total == 0, 1, total)).astype(x.dtype).T, axis, x.ndim)
+
     if reach > 2:
-        return (_take(x, taps, axis) * along(weights, axis, x.ndim)).sum(axis + 1)
-    return sum(_take(x, tap, axis) * along(weight, axis, x.ndim) for tap, weight in zip(taps.T, weights.T))
+        weights = weigh(taps := first + xp.arange(offsets.start, offsets.stop)[:, None])
+        return (_take(x, taps.T, axis) * share(weights, weights.sum(0))).sum(axis + 1)
+    each = [weigh(first + offset) for offset in offsets]  # apart, so that XLA fuses them all into one loop
+    return sum(_take(x, first + offset, axis) * share(weights, sum(each)) for offset, weights in zip(offsets, each))
 
 
 @lowers("Resize", known=["roi", "scales", "sizes"])
@@ -148,12 +159,13 @@ def resize(
             raise ValueError(f"it would give axis {axis} {change.size:,} elements; the limit is {MAX_RESIZED_LENGTH:,}")
         # A scale of 0.7 is not quite that, and rounding as other runtimes do gives the pixel that was meant.
         is_rounded = not radius and not isinstance(change.scale, Fraction)
-        sources = change.sources(coordinate_transformation_mode, np.float32 if is_rounded else np.float64)
+        xp = np if change.size <= _MAX_HOST_LENGTH else jnp
+        sources = change.sources(xp, coordinate_transformation_mode, np.float32 if is_rounded else np.float64)
         if radius:
             squeeze = min(float(change.scale), 1) if antialias else 1
             y = _interpolate(y, axis, sources, radius, squeeze, cubic_coeff_a, exclude_outside)
         else:
-            y = _take(y, chosen("nearest_mode", nearest_mode, _ROUNDINGS)(sources), axis)
+            y = _take(y, chosen("nearest_mode", nearest_mode, _ROUNDINGS)(xp, sources), axis)
         if crops:
             outside = along((sources < 0) | (sources > change.old_size - 1), axis, x.ndim)
             y = jnp.where(outside, np.array(extrapolation_value).astype(y.dtype), y)

@@ -15,7 +15,7 @@ from ..tracing.rolling import can_step, inline, module_for
 
 # Past this length a body that is compiled once for each shape beats a copy of it for each element.
 _MAX_UNROLLED = 16
-# XLA compiles a kernel for each tensor of a sequence, so the host splits, joins and indexes a longer one than this.
+# XLA compiles a kernel for each tensor of a sequence, so the host handles a longer one than this.
 _MAX_COMPILED_LENGTH = 128
 MAX_SPLIT_PARTS = 100_000
 # Where no host can: under a caller's `jit`, or in a subgraph that is differentiated.
@@ -25,6 +25,11 @@ MAX_COMPILED_SPLIT_PARTS = 1_000
 def _leave_to_host_if_long(length: int) -> None:
     if length > _MAX_COMPILED_LENGTH and can_step():
         raise NeedsSteps
+
+
+def passed_on(value: Any) -> Any:
+    _leave_to_host_if_long(len(value) if isinstance(value, list) else 0)
+    return value
 
 
 def _index(position: Array, length: int, past_end: bool = False) -> Array:
@@ -60,12 +65,14 @@ def sequence_at(items: list[Array], position: Array) -> Array:
 
 @lowers("SequenceInsert", known=["position"], hints=["item"])
 def sequence_insert(items: list[Array], item: Array, position: Array = None) -> list[Array]:
+    _leave_to_host_if_long(len(items))
     index = len(items) if position is None else _index(position.item(), len(items), past_end=True)
     return [*items[:index], item, *items[index:]]
 
 
 @lowers("SequenceErase", known=["position"])
 def sequence_erase(items: list[Array], position: Array = None) -> list[Array]:
+    _leave_to_host_if_long(len(items))
     index = _index(-1 if position is None else position.item(), len(items))
     return items[:index] + items[index + 1 :]
 
@@ -113,7 +120,7 @@ def sequence_map(items: list[Array], *others: Any, body: Body) -> tuple[list[Arr
 
 @lowers("Optional", hints=["value"])
 def optional(value: Any = None, *, type: Any = None) -> Any:
-    return value
+    return passed_on(value)
 
 
 @lowers("OptionalHasElement")
@@ -125,4 +132,4 @@ def optional_has_element(value: Any = None) -> Array:
 def optional_get_element(value: Any) -> Any:
     if value is None:
         raise ValueError("the optional is empty")
-    return value
+    return passed_on(value)

@@ -10,6 +10,7 @@ from ...graph import Node
 from ..registry import lowers
 from ..tracing.context import Array, check_host_size, check_size
 from .numerics import chosen
+from .sequences import passed_on
 
 
 @lowers("Shape")
@@ -24,7 +25,7 @@ def size(x: Array) -> Array:
 
 @lowers("Identity")
 def identity(xp: Any, x: Array) -> Array:
-    return x
+    return passed_on(x)
 
 
 @lowers("Reshape", known=["shape"])

@@ -34,6 +34,8 @@ Values = MutableMapping[Tensor, Any]
 
 # A larger result is left to XLA, which can fuse it. As a known value it would be a constant in the executable.
 _MAX_HOST_SIZE = 1024
+# What JAX, NumPy and rules raise for operands that do not suit an op, such as a sequence in place of a tensor.
+_REFUSALS = (ArithmeticError, AssertionError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
 
 
 class Interpreter:
@@ -62,11 +64,10 @@ class Interpreter:
         try:
             with jax.named_scope(node.name or node.op):
                 results = self._lower(node, values, as_function)
-            for result in results:
-                check_size(getattr(result, "shape", ()))
+            _check_results(node, results)
         except SutureError:
             raise
-        except (ArithmeticError, TypeError, ValueError, IndexError) as error:
+        except _REFUSALS as error:
             raise refusal(node, [values.get(tensor) for tensor in node.inputs], error) from error
         finally:
             trace.node, trace.nesting = outer
@@ -155,6 +156,13 @@ class Body:
 
 def refusal(node: Node, operands: Sequence[Any], error: Exception) -> InputError:
     return InputError(f"{node.label} cannot take ({', '.join(map(_describe, operands))}): {error}")
+
+
+def _check_results(node: Node, results: Sequence[Any]) -> None:
+    if missing := [tensor.name for tensor in node.outputs[len(results) :] if tensor.name]:
+        raise ValueError(f"in this form it has no output for {missing[0]!r}")
+    for result in results:
+        check_size(getattr(result, "shape", ()))
 
 
 def _rule_for(node: Node, operands: Sequence[Any]) -> Rule | None:

@@ -85,7 +85,10 @@ def _check_typed(value: Any, declared: onnx.TypeProto) -> Any:
             if not isinstance(value, Mapping):
                 raise TypeError(f"expected a dict, found {type(value).__name__}")
             return dict(value)
-    return _check_tensor(value, *protos.tensor_type(declared))
+    array = _check_tensor(value, *protos.tensor_type(declared))
+    if array.dtype == object and not declared.tensor_type.elem_type:
+        raise TypeError("found strings, which the model must declare, but it states no type")
+    return array
 
 
 def _check_tensor(value: Any, dtype: np.dtype | None, shape: Sequence[int | str | None] | None) -> Any:

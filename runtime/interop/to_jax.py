@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...graph import Tensor
+from ...graph import Tensor, dtypes
 from ...graph.errors import InputError, UnsupportedError, abridged
 from ...graph.io.loading import ModelSource, load
 from ...graph.ir import is_fixed
@@ -18,7 +18,8 @@ from ...graph.parameters.roles import PARAMETER
 from ...graph.traits import is_heavy
 from ...lowering import Program
 from ...lowering.specialize.static import specialize
-from ...lowering.tracing.context import NeedsValue, Trace, is_traced, tracing
+from ...lowering.tracing.context import Check, NeedsValue, Trace, is_traced, tracing
+from ...lowering.tracing.program import Verdicts
 from ...passes import Pipeline
 from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES
@@ -77,18 +78,34 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
         if was_cut and isinstance(inputs, Mapping):
             inputs = {name: _restored(declared.get(name), value) for name, value in inputs.items()}
         given = {t: _restored(t, params[t.name]) if was_cut else params[t.name] for t in learned}
-        with tracing(Trace(target, _key_words(key) if program.is_random else None)):
+        checks: list[Check] = []
+        with tracing(Trace(target, _key_words(key) if program.is_random else None, checks)):
             weights = fixed | {t.name: jnp.asarray(check_array(t, value, "parameter")) for t, value in given.items()}
             chosen = program_for(inputs := check_inputs(program.model.graph.inputs, inputs))
             try:
-                return chosen.outputs(chosen.evaluate([weights[tensor.name] for tensor in chosen.weights], inputs))
+                outputs = chosen.outputs(chosen.evaluate([weights[tensor.name] for tensor in chosen.weights], inputs))
             except NeedsValue as need:
                 raise UnsupportedError(
                     f"{need.node.label} has a shape that depends on data, which JAX cannot trace; "
                     "close over that data, or use suture.compile"
                 ) from None
+            return _marked(outputs, Verdicts.of(checks)) if checks else outputs
 
     return apply, params
+
+
+def _marked(outputs: dict[str, Any], verdicts: Verdicts) -> dict[str, Any]:
+    """Raises for a failed check. While tracing, it makes floats NaN, and their gradients, and integers their lowest."""
+    if not is_traced(holds := verdicts.all_hold()):
+        verdicts.raise_if_failed()
+        return outputs
+
+    def mark(value: Any) -> Any:
+        if dtypes.is_float(value.dtype):
+            return value * jnp.where(holds, 1, jnp.nan).astype(value.dtype)
+        return jnp.where(holds, value, np.iinfo(value.dtype).min) if value.dtype.kind == "i" else value
+
+    return {name: jax.tree.map(mark, value) for name, value in outputs.items()}
 
 
 def _key_words(key: Any) -> Any:

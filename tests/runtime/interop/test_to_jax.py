@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import suture
-from tests.support import normal, parse, run_onnxruntime
+from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
 CLASSIFIER = parse(
     """g (int64[batch, 3] ids) => (float[batch, 2] y, int64[batch] best, int64[batch, 3] far) {
@@ -143,3 +143,27 @@ def test_a_convolution_is_tuned_under_the_callers_jit_and_keeps_its_derivatives(
         np.testing.assert_allclose(found, run_onnxruntime(model, {"x": x})["y"], rtol=1e-4, atol=1e-3)
     if jax.default_backend() == "cpu":  # where a 1x1 convolution becomes a product
         assert "dot_general" in str(jax.make_jaxpr(apply)(params, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ScatterElements(x, i, x)",
+        "k = Gather(table, i) y = Cast<to=1>(k)",
+        "d = Sub(i, five) q = Div(i, d) y = Cast<to=1>(q)",
+    ],
+)
+def test_a_failure_that_cannot_be_raised_is_never_a_plausible_number(nodes):
+    model = parse(
+        f"g (float[2] x, int64[2] i) => (float[2] y, int64 n) {{ {nodes} n = ArgMax<keepdims=0>(y) }}",
+        table=[3, 4],
+        five=5,
+    )
+    apply, params = suture.to_jax(model)
+    good, bad = ({"x": normal(2), "i": np.array(indices)} for indices in ([1, 0], [1, 5]))
+    assert_same_outputs(jax.jit(apply)(params, good), dict(sorted(run_onnxruntime(model, good).items())))
+    found = jax.jit(apply)(params, bad)
+    assert np.isnan(found["y"]).all()
+    assert found["n"].item() == np.iinfo(np.int64).min
+    with pytest.raises(suture.SutureError):
+        apply(params, bad)
