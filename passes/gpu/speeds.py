@@ -70,13 +70,13 @@ H100 = Speeds(
     depth_seconds=2.4e-9,
     # As `python -m benchmarks.fit_estimate` prints them.
     fits={
-        "attention": Fit(4.4e-6, 1.97),
-        "attention gradient": Fit(6.3e-6, 2.22),
-        "convolution": Fit(3.1e-6, 1.92),
-        "elementwise": Fit(1.1e-6, 1.29),
+        "attention": Fit(4.8e-6, 1.91),
+        "attention gradient": Fit(1.1e-5, 2.02),
+        "convolution": Fit(3.1e-6, 1.95),
+        "elementwise": Fit(6.3e-7, 1.28),
         "plain convolution": Fit(1.8e-5, 2.41),
-        "plain product": Fit(3e-6, 1.5),
-        "product": Fit(3.8e-6, 1.38),
-        "reduction": Fit(1.3e-6, 1.16),
+        "plain product": Fit(9.9e-6, 1.81),
+        "product": Fit(3.7e-6, 1.43),
+        "reduction": Fit(1.2e-6, 1.23),
     },
 )
