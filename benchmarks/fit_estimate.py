@@ -2,7 +2,7 @@
 
 Each line of `h100_kernels.jsonl` is a run. `work` is what `work_of` found in its HLO, compiled without a card. `ms` is
 the sum of its kernels' times in a profile, without copies from the host, and `parts` splits that where the profile did.
-The runs are Suture's at commit 4e10e47, and "trial": RoBERTa's step written by hand in JAX, in several designs. Each name
+The runs are Suture's at commit 4e10e47, and "trial": RoBERTa's step written by hand in JAX, in several designs. A name
 has the batch, the length and the options. Every other run is fitted, and so are both of the Inception blocks.
 """
 

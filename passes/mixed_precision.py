@@ -9,12 +9,10 @@ from ..graph import Builder, Constant, Graph, Model, Node, Tensor, dtypes, infer
 from ..graph.attention import ATTENTION
 from ..graph.edit import constant_of
 from ..graph.errors import OptionError
+from ..graph.traits import LAYERS
 from .pipeline.base import Pass
 
 HALF_TYPES = {"bfloat16": onnx.TensorProto.BFLOAT16, "float16": onnx.TensorProto.FLOAT16}
-
-# Ops that always run in the narrow type. Each gives one result, of its operands' type.
-NARROWED = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 
 # Ops that lose nothing in the narrow type, and so stay in it when their data already is.
 _FOLLOWING = {
@@ -82,7 +80,7 @@ class _Narrower:
     def _runs_narrow(self, node: Node, floats: list[Tensor]) -> bool:
         if any(tensor.name and tensor.dtype is None for tensor in (*node.inputs, *node.outputs)):
             return False
-        if node.kind in NARROWED or node.kind == ATTENTION:
+        if node.kind in LAYERS or node.kind == ATTENTION:
             return not _computes_angles(node)
         wide = [tensor for tensor in floats if tensor not in self._originals]
         if node.kind == "Add" and len(wide) == 1:

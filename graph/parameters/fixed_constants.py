@@ -1,6 +1,7 @@
 """Tells the constants of an architecture from its parameters, by how the graph uses them."""
 
 from ..ir import Constant, Node, Tensor
+from ..traits import LAYERS
 from . import tables
 from .module_paths import Use, origin, uses
 
@@ -40,7 +41,6 @@ _SETTINGS = {
     _EVERY,
 )
 ARITHMETIC = {"Add", "Div", "Max", "Min", "Mul", "Sub", "Where"}
-LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 RECURRENT = {"GRU", "LSTM", "RNN"}
 NORMS = {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
 

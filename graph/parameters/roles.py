@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from .. import dtypes
 from ..ir import Constant, Model, Tensor
+from ..traits import LAYERS
 from ..weights.handles import BUFFER, ROLE
 from . import tables
 from .fixed_constants import (
     ARITHMETIC,
-    LAYERS,
     NORMS,
     RECURRENT,
     computing_uses,

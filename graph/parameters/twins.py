@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 
 from ..ir import Constant, Node, Tensor, Variable
-from .fixed_constants import LAYERS, NORMS, layer_weight
+from ..traits import LAYERS
+from .fixed_constants import NORMS, layer_weight
 from .module_paths import Use, reads
 from .restoring import Restoration
 from .torch_record import call_of, function_of, name_of_call

@@ -15,6 +15,12 @@ READS_ONLY_THE_SHAPE = kinds_of(Family.SHAPE)
 REDUCTIONS = kinds_of(Family.REDUCTION)
 PRODUCTS = kinds_of(Family.PRODUCT)
 LOSSES = kinds_of(Family.LOSS)
+# ONNX's own products and convolutions of floats.
+LAYERS = frozenset(
+    kind
+    for kind in PRODUCTS | kinds_of(Family.IMAGE)
+    if TRAITS[kind].cost is Cost.HEAVY and not TRAITS[kind].is_quantized and "." not in kind
+)
 
 _UNLISTED = Traits()
 

@@ -36,6 +36,7 @@ class Traits:
     cost: Cost = Cost.KERNEL
     axis_map: axes.Rule | None = None
     flops: arithmetic.Rule | None = None
+    is_quantized: bool = False
 
 
 _ROWS = {
@@ -52,7 +53,7 @@ _ROWS = {
     "Concat": Traits(cost=Cost.FUSED, axis_map=axes.along_axis),
     "Slice": Traits(cost=Cost.FUSED, axis_map=axes.sliced),
     "ConstantOfShape Gather Pad Range Split Tile": Traits(cost=Cost.LIGHT),
-    "suture.After suture.MoveRows suture.SumToShape": Traits(cost=Cost.LIGHT),
+    "suture.After suture.MoveRows suture.PartlyRead suture.SumToShape": Traits(cost=Cost.LIGHT),
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare""": Traits(Family.REDUCTION, Cost.LIGHT, axes.reduced),
     "Hardmax LogSoftmax LpNormalization Softmax": Traits(Family.NORMALIZATION, Cost.KERNEL, axes.along_axis),
@@ -60,10 +61,12 @@ _ROWS = {
     "BatchNormalization": Traits(Family.IMAGE, Cost.FUSED, axes.by_example),
     """AveragePool DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization
     LpPool LRN MaxPool SpaceToDepth""": Traits(Family.IMAGE, Cost.KERNEL, axes.by_example),
-    "Conv ConvInteger QLinearConv": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.convolution),
+    "Conv": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.convolution),
+    "ConvInteger QLinearConv": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.convolution, True),
     "ConvTranspose": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.transposed_convolution),
     "suture.ChannelsLastConv": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.channels_last_convolution),
-    "MatMul MatMulInteger QLinearMatMul": Traits(Family.PRODUCT, Cost.HEAVY, axes.matmul),
+    "MatMul": Traits(Family.PRODUCT, Cost.HEAVY, axes.matmul),
+    "MatMulInteger QLinearMatMul": Traits(Family.PRODUCT, Cost.HEAVY, axes.matmul, is_quantized=True),
     "Gemm": Traits(Family.PRODUCT, Cost.HEAVY, axes.gemm),
     "Einsum": Traits(Family.PRODUCT, Cost.HEAVY, axes.einsum),
     "Attention": Traits(cost=Cost.HEAVY, flops=arithmetic.cached_attention),

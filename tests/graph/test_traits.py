@@ -89,7 +89,7 @@ def traced_flops(proto):
             if eqn.primitive.name == "dot_general":
                 total += 2 * size * np.prod([shapes[0][axis] for axis in eqn.params["dimension_numbers"][0][0]])
             elif eqn.primitive.name == "conv_general_dilated":
-                total += 2 * size * np.prod(shapes[1][1:])
+                total += 2 * size * np.prod(shapes[1]) // shapes[1][eqn.params["dimension_numbers"].rhs_spec[0]]
             elif "jaxpr" in eqn.params:
                 total += eqn.params.get("length", 1) * count(eqn.params["jaxpr"])
         return total

@@ -94,10 +94,10 @@ def softmax(p: Padder, node: Node, x: Padded) -> Padded:
 
 @pads("LayerNormalization", "RMSNormalization")
 def normalization(p: Padder, node: Node, x: Padded, *weights: Padded | None) -> list[Padded]:
-    first = node.attrs.get("axis", -1) % len(x.axes)
-    reach = max(len(x.axes) - first, *(len(weight.axes) for weight in weights if weight))
+    along = mixed_axes(node, [len(x.axes)]) or ()
+    reach = max(len(along), *(len(weight.axes) for weight in weights if weight))
     require_whole(*x.axes[-reach:], *weights)
-    kept = _reduced(x.axes, range(first, len(x.axes)), keep=True)
+    kept = _reduced(x.axes, along, keep=True)
     x = x if node.attrs.get("epsilon", 1) else _tamed(p, x)
     return [Padded(y, kept if k else x.axes) for k, y in enumerate(p.again(node, x, *weights))]
 

@@ -48,8 +48,8 @@ def test_faster_arithmetic_leaves_less_to_win():
 @pytest.mark.parametrize("batch", [8, 64])
 def test_a_transformers_step_stays_on_one_stream(batch):
     ids = np.ones((batch, 128), np.int64)
-    model = static(graphs.roberta(1, 100), {"input_ids": ids, "attention_mask": ids}, passes.MixedPrecision())
-    step = passes.Pipeline([passes.Gradient(of="logits", wrt=list(model.initializers))]).run(model)
+    feed = {"input_ids": ids, "attention_mask": ids, "logits_grad": np.ones((batch, 2), np.float32)}
+    step = static(graphs.roberta(1, 100), feed, passes.MixedPrecision(), passes.Gradient(of="logits"))
     assert streams(step, passes.AssignStreams()) == {"0"}
 
 
