@@ -10,7 +10,7 @@ import numpy as np
 
 from ...graph import dtypes
 from ..registry import lowers
-from ..tracing.context import Array, is_known, random_key
+from ..tracing.context import Array, current, is_known, node_number, random_key
 
 
 def _drawn_type(dtype: np.dtype) -> type:
@@ -81,18 +81,32 @@ def dropout(
         return x, jnp.ones(x.shape, bool)
     xp = np if is_known(ratio) and is_known(training_mode) else jnp
     ratio = xp.where(training_mode, ratio.astype(_drawn_type(x.dtype)), 0).reshape(())
-    mask = _hashed_bits(random_key(seed), x.shape) >> 8 >= (ratio * 2**24).astype(np.uint32)
+    mask = _hashed_bits(_mask_key(seed), x.shape) >> 8 >= (ratio * 2**24).astype(np.uint32)
     scaled = jnp.asarray(x, ratio.dtype) * (1 / (1 - ratio))
     return jnp.where(mask, scaled, 0).astype(x.dtype), mask
 
 
-def _hashed_bits(key: Array, shape: tuple[int, ...]) -> Array:
-    """32 bits for each element: MurmurHash3's finalizer of its keyed position.
+def _mask_key(seed: int | None) -> Array:
+    if not current().target.compiles_each_kernel:
+        return jax.random.key_data(random_key(seed))
+    # Threefry would be a hundred more instructions to compile for each node. Behind the barriers all nodes look alike,
+    # so that equal layers share their kernels.
+    key, number = jax.lax.optimization_barrier((current().key, np.uint32(node_number(seed))))
+    words = _mixed(key[0] ^ number * np.array([1, 0x9E3779B1], np.uint32), key[1])
+    return jax.lax.optimization_barrier(words)
 
-    XLA fuses these few operations into their reader. JAX's own generators run as a loop over the whole array on CPU.
-    """
-    offset, salt = jax.random.key_data(key)
-    bits = jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape) * np.uint32(0x9E3779B1) + offset
+
+def _mixed(bits: Array, salt: Array) -> Array:
+    """MurmurHash3's finalizer."""
     bits = ((bits ^ bits >> 16) * np.uint32(0x85EBCA6B)) ^ salt
     bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
     return bits ^ bits >> 16
+
+
+def _hashed_bits(key: Array, shape: tuple[int, ...]) -> Array:
+    """32 bits for each element: a hash of its keyed position.
+
+    XLA fuses these few operations into their reader. JAX's own generators run as a loop over the whole array on CPU.
+    """
+    offset, salt = key
+    return _mixed(jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape) * np.uint32(0x9E3779B1) + offset, salt)

@@ -56,6 +56,11 @@ class Target:
         return self.platform == "gpu"
 
     @property
+    def compiles_each_kernel(self) -> bool:
+        """Whether a compile's time goes by the number of different kernels."""
+        return self.platform == "gpu"
+
+    @property
     def has_streams(self) -> bool:
         return self.platform == "gpu"
 
@@ -207,9 +212,11 @@ def require(holds: Array, message: str, found: Array = 0) -> None:
 
 def random_key(seed: float | None = None) -> Array:
     """A key for the current node. It changes from run to run, and follows the session's seed and the node's own."""
-    trace = current()
-    identity = f"{trace.node.outputs[0].name}:{seed}"
-    return _folded(trace.key, zlib.crc32(identity.encode()))
+    return _folded(current().key, node_number(seed))
+
+
+def node_number(seed: float | None) -> int:
+    return zlib.crc32(f"{current().node.outputs[0].name}:{seed}".encode())
 
 
 @contextlib.contextmanager

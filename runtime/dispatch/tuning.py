@@ -150,7 +150,8 @@ class Tuned:
         """Chooses the executables for a run that has `repeats` times as many batches as these."""
         if self._planner is None or self._tuner.is_deterministic:
             return
-        needs: list[Any] = [self._planner.need(batch) for batch in batches]
+        if not (needs := [need for need in map(self._planner.need, batches) if need is not None]):
+            return
         largest = self._or_whole(envelope(need.roomy(1 if repeats > 1 else 0) for need in needs))
         calls = Counter(self._or_whole(self._planner.rounded(need.sizes)) for need in needs)
         self._tuner.history.ledger(self._kind).foresee(largest, calls, repeats, self._cost, self._tuner.price)

@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 
 import suture
-from suture.lowering import Program
+from suture.lowering import Program, Target
+from suture.runtime.compile.compiler import Compiler
+from suture.runtime.devices import choose_device
+from suture.runtime.dispatch.call import Call
+from suture.runtime.dispatch.executor import Executor
 from tests.support import parse
 
 ONES = np.ones((200, 200), np.float32)
@@ -93,3 +97,14 @@ def test_float64_draws_work_under_a_32_bit_jit(op, mean, deviation):
     apply, params = suture.to_jax(parse(text))
     y = jax.jit(lambda z, key: apply(params, {"z": z}, key=key))(np.full(40_000, 0.25, "f"), jax.random.key(0))["y"]
     np.testing.assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.02)
+
+
+def test_a_gpus_dropout_masks_are_fair_and_independent_across_nodes_and_calls():
+    text = "g (float[20000] x) => (float[20000] a, float[20000] b) { a = Dropout(x, r, on) b = Dropout(x, r, on) }"
+    program = Program(suture.load(parse(text, r=np.float32(0.25), on=np.array(True))))
+    executor = Executor(Compiler(choose_device(None), Target("gpu")))
+    weights, feed = executor.hold({t.name: t.weight for t in program.weights}), {"x": np.ones(20000, "f")}
+    runs = [executor.run(Call(program, feed), weights, np.array(key, np.uint32)) for key in ((0, 0), (0, 1), (1, 0))]
+    kept = np.array([np.asarray(mask) > 0 for outputs in runs for mask in outputs.values()])
+    np.testing.assert_allclose(kept.mean(1), 0.75, atol=0.015)
+    np.testing.assert_allclose(np.corrcoef(kept), np.eye(6), atol=0.03)
