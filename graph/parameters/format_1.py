@@ -17,7 +17,7 @@ from . import tables
 from .fixed_constants import ARITHMETIC, layer_weight
 from .merged import MAX_MERGED_SIZE, is_exporters_alias
 from .module_paths import Use, module_path, path_of_use, reads, uses
-from .selection import parameters
+from .roles import PARAMETER, STATISTIC, find_roles
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,13 @@ class Format1:
 
     def candidates(self, model: Model) -> list[Constant]:
         """What patterns could select: all that the run trained, and the layers' weights, which it could have."""
-        layers = set(filter(_is_layer_weight, parameters(model)))
-        return [tensor for name, tensor in model.initializers.items() if name in self.trained or tensor in layers]
+        roles = {tensor: finding.role for tensor, finding in find_roles(model).items()}
+        return [
+            tensor
+            for name, tensor in model.initializers.items()
+            if roles.get(tensor, STATISTIC) != STATISTIC
+            if name in self.trained or (roles[tensor] == PARAMETER and _is_layer_weight(tensor))
+        ]
 
 
 def _is_layer_weight(tensor: Constant) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,11 @@ class Network:
 
     def _select(self, trainable: Patterns | None, frozen: set[str]) -> list[Constant]:
         if trainable is None:
+            if not self._parameters:
+                raise OptionError(
+                    "the model has no float parameter to train. If its weights are quantized, add adapters with lora=; "
+                    "to train a constant, name it in trainable="
+                )
             trainable = [tensor.name for tensor in adapters(self.source)] or "*"
         chosen = {tensor.name for tensor in select(self.source, trainable, among=self._parameters)} - frozen
         trained = [tensor for name, tensor in self.source.initializers.items() if name in chosen]
@@ -194,6 +199,12 @@ class Network:
         for tensor in narrow:
             tensor.values = master_values(tensor)
         model.graph.nodes[:0] = b.nodes
+
+    def takes_whole(self, names: Collection[str]) -> bool:
+        """Whether `names` are all trained here, and none of them was stored once with a weight that is missing."""
+        variable = {tensor.name: tensor.weight for tensor in (*self.trained, *self.statistics)}
+        given = {weight for name, weight in variable.items() if name in names}
+        return variable.keys() >= set(names) and all(n in names or w not in given for n, w in variable.items())
 
     def left_behind(self) -> list[Constant]:
         """The frozen copies of trained weights. A swap of those weights alone would change them too."""

@@ -24,7 +24,7 @@ from ..forks import refuse_after_fork
 from ..interop.callers_stream import Ordering
 from ..options import Options, executor_for
 from ..sharding import fetch
-from ..weights.overrides import SAVED_PARAMETERS, Supplied, borrow, named_values
+from ..weights.overrides import SAVED_PARAMETERS, Supplied, UnmarkedFile, borrow, named_values
 from .checkpoint import check_same_model, checkpoint_file, read_header
 from .data_checks import check_indices, first_not_finite
 from .dataset import Dataset
@@ -284,9 +284,12 @@ class Trainer:
     def set_parameters(self, values: Supplied) -> None:
         """Replaces the named trainable weights or running statistics with copies of `values`."""
         refuse_after_fork()
+        named = named_values(values)
+        if isinstance(named, UnmarkedFile) and not self.step_count and not self._recipe.network.takes_whole(named):
+            self._adopt_format_1(Path(values), named)  # type: ignore[arg-type]
         engine, state = self._engine, self._engine.state
         current, replaced = state.parameters | state.statistics, {}
-        for name, value in named_values(values).items():
+        for name, value in named.items():
             if name not in current:
                 raise InputError(f"{name!r} is not among the trained weights.{suggestion(str(name), current)}")
             weight = borrow(Variable(name, current[name].dtype, current[name].shape), value)
@@ -297,6 +300,15 @@ class Trainer:
         with jax.enable_x64(True):
             optimizer = with_weights(state.optimizer, replaced)
         engine.state = replace(state, parameters=parameters, statistics=statistics, optimizer=optimizer)
+
+    def _adopt_format_1(self, file: Path, values: Mapping[str, Any]) -> None:
+        """Goes over to the weights that release 0.1.0 trained, if the file has exactly those."""
+        run, identity = self._build(Format1(values))
+        state = run.engine.state
+        arrays = state.parameters | state.statistics
+        if {name: array.shape for name, array in arrays.items()} == {name: v.shape for name, v in values.items()}:
+            warn_of_old_rules(file, self._recipe)
+            self._run, self._identity = run, identity
 
     @property
     def step_count(self) -> int:

@@ -114,5 +114,5 @@ def test_runs_trains_and_exports(name, tmp_path):
     ],
 )
 def test_a_spectrogram_has_nothing_to_train(package, file):
-    with pytest.raises(suture.SutureError, match="no parameter matches"):
+    with pytest.raises(suture.SutureError, match="no float parameter"):
         suture.Trainer(shipped(package, file), "mse")
