@@ -91,7 +91,7 @@ def _traffic(step: Instruction) -> float:
 def _heavy(step: Instruction) -> Launch | None:
     if step.opcode == "dot" or step.target.startswith(("cublas$gemm", "cublas$lt$matmul")):
         return _product(step)
-    if step.opcode == "convolution" or step.target.startswith("cudnn$conv"):
+    if "dim_labels=" in step.text:
         return _convolution(step)
     return _attention(step) if step.target.startswith("cudnn$fmha") else None
 

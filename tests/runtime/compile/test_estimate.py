@@ -81,3 +81,21 @@ def test_a_pass_over_memory_takes_a_little_longer_than_the_data_sheet_says(h100)
     assert 1 < report.estimated_ms / (1e3 * 8e8 / 3.35e12) < 1.4
     assert f"estimated time    {report.estimated_ms:.2f} ms" in str(report)
     assert report.to_dict()["estimated_ms"] == report.estimated_ms
+
+
+def test_unusual_kernels_are_read_too(h100):
+    model = parse(
+        """g (float[64,512] x, float[4,8,8] m, uint8[64,64] q, float[2,8,9,9] image, float[0,3] empty, bool flag)
+            => (float[64,5] top, int32[64,64] exact, float[2,8,7,7] conv, float[0,3] none,
+                float[4,8,8] chosen, float[64,512,2] spectrum) {
+            k = Constant<value_ints = [5]>() top, places = TopK(x, k)
+            exact = MatMulInteger(q, q) conv = Conv<group = 8>(image, w) none = Relu(empty)
+            chosen = If(flag) <then_branch = a () => (float[4,8,8] p) { p = MatMul(m, m) },
+                               else_branch = b () => (float[4,8,8] r) { r = Identity(m) }>
+            last = Constant<value_ints = [2]>() signal = Unsqueeze(x, last) spectrum = DFT(signal)
+        }""",
+        w=normal(8, 1, 3, 3),
+    )
+    report = suture.compile_for(model)
+    assert report.flops >= 2 * 64**3 + 2 * (2 * 8 * 7 * 7) * 9
+    assert report.launches * 5e-4 < report.estimated_ms < report.launches * 2e-2
