@@ -98,6 +98,10 @@ class Builder:
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         array = np.asarray(value, dtype)
+        if array.dtype.kind in "OU":
+            array = array.astype(object)
+            if not all(isinstance(item, (str, bytes)) for item in array.flat):
+                raise TypeError(f"no tensor can hold {value!r:.60} as {'numbers' if dtype is None else 'strings'}")
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = tensor = self.Constant(value=array)

@@ -1,7 +1,14 @@
 """Every error that a user's model, data or options can cause."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+# What NumPy, JAX and rules raise for a node whose operands or attributes do not suit its op.
+MISFITS = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(MemoryError, NotImplementedError, TypeError, ValueError),
+)
 
 
 class SutureError(Exception):
@@ -37,6 +44,17 @@ class GradientError(SutureError):
 
 class StorageError(SutureError):
     """A file could not be written."""
+
+
+@contextlib.contextmanager
+def blaming(culprit: str, kind: type[SutureError] = ModelError) -> Iterator[None]:
+    """For code that works on one node. A schema cannot tell all that its op requires."""
+    try:
+        yield
+    except SutureError:
+        raise
+    except MISFITS as error:
+        raise kind(f"{culprit}: {type(error).__name__}: {error}") from error
 
 
 def printable(text: str) -> str:

@@ -39,7 +39,7 @@ def tf_idf_vectorizer(
     counts, first = jnp.zeros((len(rows), len(ngram_indexes)), np.float32), 0
     for n, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):
         grams = pool.reshape(-1, n)
-        for gap in range(1, 2 if n == 1 else max_skip_count + 2):
+        for gap in range(1, 2 if n == 1 else min(max_skip_count + 2, rows.shape[1])):
             starts = rows.shape[1] - (n - 1) * gap
             if grams.size and starts > 0 and min_gram_length <= n <= max_gram_length:
                 found = _match(grams, [rows[:, k * gap : k * gap + starts] for k in range(n)])

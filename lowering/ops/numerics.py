@@ -10,6 +10,9 @@ import numpy as np
 
 from ..tracing.context import Array, current, is_known
 
+# A table with an entry for each position of a longer axis is worked out on the device, where it takes no memory.
+MAX_HOST_LENGTH = 1 << 16
+
 
 def is_integer(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.integer)

@@ -17,6 +17,8 @@ from .indexing import require_within
 from .numerics import along, lowest, per_channel, root, rounds_once
 from .windows import Window
 
+_MAX_IDLE_TAPS = 1 << 16
+
 
 def _window(x: Array, ceil_mode: int = 0, **geometry: Any) -> Window:
     window = Window.over(x.shape[2:], **geometry)
@@ -31,6 +33,9 @@ def _window(x: Array, ceil_mode: int = 0, **geometry: Any) -> Window:
 
 
 def _slide(operands: Any, initial: Any, combine: Callable[..., Any], window: Window) -> Any:
+    sizes = jax.tree.leaves(operands)[0].shape[2:]
+    if math.prod(window.shape) > max(_MAX_IDLE_TAPS, math.prod(2 * size for size in sizes)):
+        raise ValueError(f"a kernel of {list(window.shape)} would read almost nothing but padding")
     return jax.lax.reduce_window(
         operands,
         initial,
@@ -96,10 +101,10 @@ def average_pool(x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **
     # What `ceil_mode` adds is never counted.
     counted = Window.over(x.shape[2:], **geometry).padding if count_include_pad else [(0, 0)] * len(window.shape)
     counts = [
-        jnp.asarray(along(((taps >= -low) & (taps < x.shape[axis] + high)).sum(1), axis, x.ndim), x.dtype)
-        for axis, taps, (low, high) in zip(_spatial_axes(x), window.taps(x.shape[2:]), counted)
+        along(window.taps_within(x.shape[2:], axis, -low, x.shape[axis + 2] + high), axis + 2, x.ndim).astype(x.dtype)
+        for axis, (low, high) in enumerate(counted)
     ]
-    return window_sums(x, window) / jnp.maximum(math.prod(counts), 1)
+    return window_sums(x, window) / jnp.maximum(math.prod(map(jnp.asarray, counts)), 1)
 
 
 @lowers("LpPool")

@@ -11,10 +11,9 @@ import numpy as np
 
 from ..registry import lowers
 from ..tracing.context import Array, is_known
-from .numerics import along, as_float, chosen, exact_quotient, is_integer
+from .numerics import MAX_HOST_LENGTH, along, as_float, chosen, exact_quotient, is_integer
 
 MAX_RESIZED_LENGTH = 1 << 28
-_MAX_HOST_LENGTH = 1 << 16
 
 _ROUNDINGS: dict[str, Callable[[Any, Array], Array]] = {
     "ceil": lambda xp, position: xp.ceil(position),
@@ -159,7 +158,7 @@ def resize(
             raise ValueError(f"it would give axis {axis} {change.size:,} elements; the limit is {MAX_RESIZED_LENGTH:,}")
         # A scale of 0.7 is not quite that, and rounding as other runtimes do gives the pixel that was meant.
         is_rounded = not radius and not isinstance(change.scale, Fraction)
-        xp = np if change.size <= _MAX_HOST_LENGTH else jnp
+        xp = np if change.size <= MAX_HOST_LENGTH else jnp
         sources = change.sources(xp, coordinate_transformation_mode, np.float32 if is_rounded else np.float64)
         if radius:
             squeeze = min(float(change.scale), 1) if antialias else 1

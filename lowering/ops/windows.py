@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..tracing.context import Array
-from .numerics import along, chosen
+from .numerics import MAX_HOST_LENGTH, along, chosen
 
 _PADS_TO_SAME_SIZE = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 # Up to here a kernel written out tap by tap compiles quickly, and XLA fuses it into one loop.
@@ -81,6 +83,14 @@ class Window:
             last = min(-(-(size + low + high - span) // stride), (size + low - 1) // stride) * stride
             padding.append((low, max(last + span - size - low, 0)))
         return replace(self, padding=tuple(padding))
+
+    def taps_within(self, sizes: Sequence[int], axis: int, start: int, stop: int) -> Array:
+        """For each window along a spatial axis, how many of its taps read a position in `range(start, stop)`."""
+        count, dilation = self.output_sizes(sizes)[axis], self.dilations[axis]
+        xp: Any = np if count <= MAX_HOST_LENGTH else jnp
+        first = xp.arange(count) * self.strides[axis] - self.padding[axis][0]
+        before, until = ((-((first - edge) // dilation)).clip(0, self.shape[axis]) for edge in (start, stop))
+        return until - before
 
     def taps(self, sizes: Sequence[int]) -> list[np.ndarray]:
         """For each axis, the input positions that the windows read, as [window, tap]. Padding lies out of range."""

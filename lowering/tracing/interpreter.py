@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import Constant, Graph, Model, Node, Tensor, Variable
-from ...graph.errors import InputError, SutureError, UnsupportedError
+from ...graph.errors import MISFITS, InputError, SutureError, UnsupportedError
 from ...graph.normalize.functions import instantiate, key_of, local_functions, standard_body
 from ...graph.schemas import draws
 from ..kernels.cpu.fusion_barriers import apart_from_reductions, fusion_ends, unfused
@@ -34,8 +34,6 @@ Values = MutableMapping[Tensor, Any]
 
 # A larger result is left to XLA, which can fuse it. As a known value it would be a constant in the executable.
 _MAX_HOST_SIZE = 1024
-# What JAX, NumPy and rules raise for operands that do not suit an op, such as a sequence in place of a tensor.
-_REFUSALS = (ArithmeticError, AssertionError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
 
 
 class Interpreter:
@@ -67,7 +65,7 @@ class Interpreter:
             _check_results(node, results)
         except SutureError:
             raise
-        except _REFUSALS as error:
+        except MISFITS as error:
             raise refusal(node, [values.get(tensor) for tensor in node.inputs], error) from error
         finally:
             trace.node, trace.nesting = outer

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ...graph import Builder, Node, Tensor
+from ...graph.errors import GradientError, blaming
 from ...graph.traits import RESHAPES
 from .activity import active_path, dependencies
 from .broadcasting import unbroadcast
@@ -48,7 +49,8 @@ class Backward:
 
     def _pull_back(self, node: Node, cotangents: list[Tensor | None], positions: list[int]) -> list[Tensor]:
         try:
-            return self._apply(RULES[node.kind], node, cotangents, positions)
+            with blaming(f"{node.label} cannot be differentiated", GradientError):
+                return self._apply(RULES[node.kind], node, cotangents, positions)
         except NotPortable:
             return generic_vjp(self._b, node, cotangents, positions)
 

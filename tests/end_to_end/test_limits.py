@@ -79,6 +79,8 @@ def past_the_limits():
     for model, message in refused:
         with pytest.raises(suture.SutureError, match=message):
             run(model, X)
+    with pytest.raises(suture.SutureError, match=r"MaxPool.*nothing but padding"):
+        run(*one_node("MaxPool", X["x"][None, None], kernel_shape=[2**16 + 1], auto_pad="SAME_UPPER"))
     model, feed = split(1001, "SequenceAt(q, i)")
     apply, params = suture.to_jax(model)
     with pytest.raises(suture.SutureError, match="the limit is 1,000"):
@@ -102,6 +104,8 @@ def nesting_constants_and_the_opset():
     text = "g (float[2] x) => (float[?] y) { r = Range(a, b, d) top = ReduceMax(r) n = Sub(top, k) y = Tile(x, n) }"
     session = suture.compile(parse(text, onnx.defs.onnx_opset_version(), a=0, b=2**24, d=1, k=2**24 - 3), device="cpu")
     assert (session.run(None, X)[0].tolist(), session.compile_count) == ([1, -1, 1, -1], 1)
+    widest = one_node("MaxPool", X["x"][None, None], kernel_shape=[2**16], auto_pad="SAME_UPPER")
+    assert run(*widest).ravel().tolist() == [1, 1]
     assert run(*one_node("Pad", X["x"], [0, 10**6], mode="reflect"))[-2:].tolist() == [1, -1]
 
 

@@ -19,6 +19,8 @@ MALFORMED = {
     'y = LeakyRelu<alpha="small">(x)': "expected float for the attribute 'alpha'",
     "y = LayerNormalization<axis=-2147483648>(x, x)": "no tensor has more than 64 axes",
     "y = Constant()": "expected one attribute with its value, found 0",
+    "y = com.microsoft.Attention(x, x)": "Attention.*num_heads",
+    "y = BatchNormalization(x, x, x, x)": "expected 5 inputs, found 4",
     'y = com.microsoft.BiasGelu("", x)': "BiasGelu.* lacks its input",
     'y = com.microsoft.QuickGelu<alpha="small">(x)': "QuickGelu.*expected float for the attribute 'alpha'",
 }
@@ -55,3 +57,22 @@ def test_an_error_holds_no_control_character_of_the_file(op, domain):
     with pytest.raises(suture.SutureError, match=r"\\x[19]b") as caught:
         suture.compile(model)
     assert str(caught.value).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    "nodes, opset, message",
+    [
+        ("y = GroupNormalization(x, x, x)", 17, "GroupNormalization.* is not valid at opset 17.*num_groups"),
+        ("q = SequenceConstruct(x) y = Sigmoid(q)", 21, r"Sigmoid.* cannot take \(list\)"),
+        ("h, y, v = BatchNormalization(x, x, x, x, x)", 21, "BatchNormalization.*no output for 'y'"),
+    ],
+)
+def test_what_no_schema_tells_is_refused_by_name_too(nodes, opset, message):
+    model = parse(f"g (float[2] x) => (float[2] y) {{ {nodes} }}", opset)
+    with pytest.raises(suture.SutureError, match=message):
+        suture.compile(model, pipeline=suture.passes.Pipeline([])).run(None, {"x": normal(2)})
+
+
+def test_an_initializer_needs_a_name():
+    with pytest.raises(suture.SutureError, match="an initializer with no name"):
+        suture.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }", **{"": normal(2)}))

@@ -6,7 +6,7 @@ import onnx
 
 from ...builder import Builder
 from ...edit import rewrite
-from ...errors import UnsupportedError
+from ...errors import UnsupportedError, blaming
 from ...ir import Model, Node, Tensor, Variable
 from ...schemas import MIN_OPSET
 
@@ -34,8 +34,9 @@ def upgrade_opset(model: Model) -> None:
             return None
         node.attrs.pop("consumed_inputs", None)  # a hint about memory, up to opset 5
         for changed_in, step in sorted(_UPGRADES.get(node.kind, ()), key=lambda entry: entry[0]):
-            if version < changed_in and (results := step(b, node)) is not None:
-                return results
+            with blaming(f"{node.label} is not valid at opset {version}"):
+                if version < changed_in and (results := step(b, node)) is not None:
+                    return results
         return None
 
     rewrite(model, upgrade)

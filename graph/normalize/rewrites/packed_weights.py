@@ -44,7 +44,7 @@ def matmul_n_bits(
     dtype, blocks = dtype_of(scales), -(-K // block_size)
     codes = b.cast(b.Reshape(_unpacked(b, packed, bits), [N, blocks, block_size]), dtype)
     if zeros is None:
-        zeros = b.constant(np.full((1, blocks, 1), 2 ** (bits - 1)), dtype)
+        zeros = b.Expand(b.constant(2 ** (bits - 1), dtype), [1, blocks, 1])
     elif dtype_of(zeros) == np.uint8:
         zeros = b.Slice(b.Reshape(_unpacked(b, zeros, bits), [N, -1]), [0], [blocks], [1])
     zeros, scales = (b.Reshape(b.cast(table, dtype), [-1, blocks, 1]) for table in (zeros, scales))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ...builder import Builder
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError, UnsupportedError, blaming
 from ...ir import Node, Tensor
 from ...node_checks import check_attribute
 
@@ -65,7 +65,8 @@ def expand(b: Builder, node: Node, inputs: Sequence[Tensor | None]) -> list[Tens
         except TypeError as error:
             raise UnsupportedForm(f"{len(operands)} inputs and the attributes {sorted(node.attrs)} ({error})") from None
         _check_arguments(node, arguments)
-        built = function(*arguments.args, **arguments.kwargs)
+        with blaming(f"{node.label} is malformed"):
+            built = function(*arguments.args, **arguments.kwargs)
         results = [built] if isinstance(built, Tensor) else list(built)
         results += [None] * (len(node.outputs) - len(results))
         for position, (output, result) in enumerate(zip(node.outputs, results)):

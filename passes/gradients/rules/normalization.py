@@ -5,9 +5,11 @@ from typing import Any
 
 from ....graph import Builder, Tensor
 from ..broadcasting import unbroadcast
-from ..registry import Terms, gradient
+from ..registry import NotPortable, Terms, gradient
 from ..values import cast_like
 from .common import divide_or_zero, per_channel, rank_of, reshape_like, sum_per_channel
+
+_MAX_UNROLLED_CHANNELS = 1024
 
 
 class Standardized:
@@ -123,6 +125,9 @@ def lp_normalization(b: Builder, dy: Tensor, y: Tensor, x: Tensor, *, axis: int 
 def local_response_normalization(
     b: Builder, dy: Tensor, y: Tensor, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Terms:
+    if size > _MAX_UNROLLED_CHANNELS:
+        raise NotPortable
+
     def nearby(values: Tensor, before: int) -> Tensor:
         padded = b.Pad(values, [before, size - 1 - before], None, [1])
         return b.Sum(*(b.Slice(padded, [k], [k + 1 - size or 2**62], [1]) for k in range(size)))

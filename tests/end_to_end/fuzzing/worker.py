@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import io
 import multiprocessing
 import os
 import resource
@@ -13,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import suture
+from suture.cli.inspect import inspect
 from suture.graph.edit import constant_of
 from suture.graph.listing import listing
 
@@ -67,6 +69,8 @@ def use(seed, data, feed, folder):
     (path := folder / "m.onnx").write_bytes(data)
     model = suture.load(path)
     listing(model)
+    with contextlib.suppress(suture.SutureError), contextlib.redirect_stdout(io.StringIO()):
+        inspect(str(path))
     with contextlib.suppress(suture.SutureError):
         suture.save(suture.passes.Pipeline(_PASSES[seed % 2]).run(model), folder / "passed.onnx")
     with contextlib.suppress(suture.SutureError):

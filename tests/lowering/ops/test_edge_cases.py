@@ -189,5 +189,5 @@ def test_pads_that_repeat_the_data_many_times(mode, shape):
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("target", [(None, None, [2, 47]), (None, Fixed([1, 0.3]))])
 def test_resize_with_positions_worked_out_on_the_device(mode, target, monkeypatch):
-    monkeypatch.setattr("suture.lowering.ops.resize._MAX_HOST_LENGTH", 0)
+    monkeypatch.setattr("suture.lowering.ops.resize.MAX_HOST_LENGTH", 0)
     check("Resize", normal(2, 20), *target, mode=mode, antialias=int(mode != "nearest"))
