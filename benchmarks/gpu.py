@@ -150,7 +150,7 @@ def _bare(contender: Contender, batch: Batch, workload: Workload) -> Record:
     """The time of Suture's executable alone, called back to back on arrays that are on the card, and its kernels."""
     import jax
 
-    executor, calls = contender.owner._executor, []
+    executor, calls = contender.owner._run.executor if workload.trains else contender.owner._executor, []
     launch = executor.launch
 
     def noted(key: Any, function: Any, *arguments: Any, **options: Any) -> Any:
