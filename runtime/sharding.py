@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,12 +16,13 @@ from ..graph.errors import OptionError, suggestion
 from ..graph.parameters.selection import Patterns, aliases, as_patterns, matching
 from ..graph.weights.handles import ArrayWeight, FileWeight, Weight
 from .devices import Device, choose_device, put
-from .weights.store import DeviceWeights
+from .weights.store import READING_THREADS, DeviceWeights
 
 # Patterns for the weights to split along their longest axis, or a layout for each pattern.
 ShardRules = Patterns | Mapping[str, PartitionSpec]
 
 _BATCH_AXIS = "data"
+_THREADED_COPY_BYTES = 1 << 23
 
 
 class Placement:
@@ -169,7 +171,14 @@ class MeshWeights:
 def _snapshot(value: Any) -> Any:
     if isinstance(value, list):
         return [_snapshot(item) for item in value]
-    return value.copy() if type(value) is np.ndarray else value
+    if type(value) is not np.ndarray:
+        return value
+    if value.nbytes < _THREADED_COPY_BYTES:
+        return value.copy()
+    copy = np.empty(value.shape, value.dtype)  # one core takes about as long over a batch of images as the card does
+    with ThreadPoolExecutor(READING_THREADS) as pool:
+        list(pool.map(np.copyto, *(np.array_split(each, READING_THREADS) for each in (copy, value))))
+    return copy
 
 
 def fetch(array: jax.Array) -> np.ndarray:

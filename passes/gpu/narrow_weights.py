@@ -27,7 +27,7 @@ class NarrowWeights(Pass, named=False):
         graph, narrowed = model.graph, set[Tensor]()
         interface = {*graph.inputs, *(tensor for each in graph.walk() for tensor in each.outputs)}
         for tensor in graph.initializers:
-            types = {node.attrs["to"] if node.kind == "Cast" else None for node in tensor.outputs}
+            types = {node.attrs["to"] if node.kind == "Cast" else 0 for node in tensor.outputs}
             is_free = tensor.dtype == np.float32 and tensor not in interface and tensor.name not in self.trained
             if is_free and len(types) == 1 and (to := types.pop()) in HALF_TYPES.values():
                 tensor.weight = NarrowedWeight(tensor.weight, dtypes.from_onnx(to))

@@ -40,11 +40,15 @@ class InFlight:
     def __init__(self) -> None:
         self._review: Callable[[], Any] | None = None
 
-    def follow_with(self, review: Callable[[], Any] | None) -> None:
-        """Takes a new call's review, then waits for the call before it, and reviews that."""
+    def follow_with(self, review: Callable[[], Any] | None, results: Any = None) -> None:
+        """Takes a new call's review and `results`, then waits for the call before it, and reviews that."""
         earlier, self._review = self._review, review
-        if earlier is not None:
-            earlier()
+        try:
+            if earlier is not None:
+                earlier()
+        except BaseException:
+            jax.block_until_ready(results)  # the caller gets nothing by which to tell when its inputs are free
+            raise
 
 
 class InFlightOfThread(InFlight, threading.local):

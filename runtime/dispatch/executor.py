@@ -131,7 +131,7 @@ class Executor:
             outputs.update(self.chore(signature(outputs, verdicts), _spoiled, outputs, verdicts))
         # An output that the caller has dropped is not waited for. XLA bounds its own queue too.
         first = next((weakref.ref(x) for x in outputs.values() if isinstance(x, jax.Array)), lambda: None)
-        self._in_flight.follow_with(functools.partial(self._review_late, next(self._numbers), first, verdicts))
+        self._in_flight.follow_with(functools.partial(self._review_late, next(self._numbers), first, verdicts), outputs)
 
     def _review_late(self, number: int, output: Callable[[], Any], verdicts: Verdicts | None) -> None:
         if (array := output()) is not None and not array.is_deleted():

@@ -97,7 +97,8 @@ class Run:
             if array is not None:
                 array.copy_to_host_async()
         # Weakly, or a trainer that is dropped would keep its weights on the card until the cycle collector runs.
-        return self._in_flight.follow_with(functools.partial(Run._review, weakref.proxy(self), self.steps, launched))
+        review = functools.partial(Run._review, weakref.proxy(self), self.steps, launched)
+        return self._in_flight.follow_with(review, launched.loss)
 
     def _review(self, step: int, launched: Launched) -> None:
         self.executor.wait_for(launched.loss if launched.report is None else launched.report)

@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 import suture
 from benchmarks import graphs
-from benchmarks.h100 import IMAGES, MODELS, TEXT, compiled, op_by_op
+from benchmarks.h100 import IMAGES, TEXT, compiled
+from benchmarks.workloads import sentence_pairs
 from suture.cli import app
 from suture.lowering.compat import internals
 from suture.lowering.kernels.gpu.side_streams import Streams
@@ -66,14 +67,12 @@ def test_a_long_graph_whose_shapes_depend_on_data_is_refused(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(raises=AssertionError, reason="the checks of indices and of the gradient norm add launches")
-@pytest.mark.parametrize("name", MODELS)
-def test_a_step_needs_no_more_kernels_or_memory_than_jax_grad(name):
-    build, shapes = MODELS[name]
-    model = build()
-    ours, plain = compiled(model, shapes, train=True), op_by_op(model, shapes, train=True)
-    assert ours.launches <= plain.launches
-    assert ours.peak_bytes <= plain.peak_bytes
+def test_a_padded_step_in_bfloat16_skips_its_padding_and_converts_no_matrix():
+    model, (inputs, labels) = graphs.roberta(3, 30_000), sentence_pairs(np.random.default_rng(0), 64)
+    packed = compiled(model, inputs, train=True, precision="bfloat16", labels=labels)
+    whole = compiled(model, {"input_ids": (64, 128)}, train=True, precision="bfloat16")
+    assert packed.flops < 0.55 * whole.flops and packed.peak_bytes < whole.peak_bytes
+    assert not re.search(r"%wrapped_convert\S* = bf16\[(768|3072),(768|3072)\]", packed.hlo)
 
 
 def test_branches_are_in_flight_together_only_if_the_plan_is_honoured(monkeypatch):

@@ -16,7 +16,7 @@ import suture
 from suture.runtime.dispatch.executor import Executor
 from suture.runtime.platforms import PLATFORMS
 from tests.runtime.training.models import assert_identical, batch, classifier
-from tests.support import normal, parse
+from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
 TABLE, W = normal(6, 4), normal(4, 3)
 LOOKUP = """g (int64[n] ids) => (float[n, 3] logits) {
@@ -152,14 +152,16 @@ def test_a_call_that_fails_late_gives_nan_and_raises_in_its_own_thread():
         session.run(None, BAD)
 
 
-def test_the_caller_may_overwrite_an_input_at_once(monkeypatch):
+@pytest.mark.parametrize("threaded_bytes", [16, 1 << 30])
+def test_the_caller_may_overwrite_an_input_at_once(monkeypatch, threaded_bytes):
+    monkeypatch.setattr("suture.runtime.sharding._THREADED_COPY_BYTES", threaded_bytes)
     fed, launch = [], Executor.launch
     monkeypatch.setattr(
         Executor, "launch", lambda self, *a, **k: fed.extend(jax.tree.leaves(a[2:])) or launch(self, *a, **k)
     )
     inputs, labels = batch()
     suture.Trainer(classifier()).step(inputs, labels)
-    suture.compile(classifier())(inputs)
+    assert_same_outputs(suture.compile(classifier())(inputs), run_onnxruntime(classifier(), inputs), atol=1e-5)
     arrays = [array for array in fed if isinstance(array, np.ndarray)]
     assert arrays and not any(np.shares_memory(array, own) for array in arrays for own in (inputs["x"], labels))
 
