@@ -78,7 +78,7 @@ def train(
     Example:
       suture train model.onnx --data train.npz --eval-data dev.npz --epochs 3 --checkpoint run -o tuned.onnx
     """
-    context.with_resource(as_a_job(saves=checkpoint is not None))
+    context.with_resource(as_a_job(saves=False))
     context.with_resource(warnings.catch_warnings())
     warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
     import jax
@@ -165,6 +165,7 @@ def train(
 
     # A constant rate lets a finished run be continued for more epochs.
     length = {} if schedule == "constant" else {"number_of_updates": updates}
+    context.with_resource(as_a_job(saves=checkpoint is not None))
     result = fit(
         trainer,
         examples,

@@ -38,6 +38,8 @@ def checkpoint_file(path: str | os.PathLike[str]) -> Path:
 def claimed_checkpoint(path: Path) -> Iterator[None]:
     """Makes the file's folder, and keeps other runs from writing the file."""
     with writing(path):
+        if path.parent.is_file():
+            raise NotADirectoryError(f"{path.parent} is a file, and a checkpoint is a folder")
         path.parent.mkdir(parents=True, exist_ok=True)
     with claimed(path):
         yield

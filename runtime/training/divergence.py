@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 
 from ...graph.errors import SutureError
+from .dataset import Batch
 from .run import StepReport
+from .trainer import Trainer
 
 _GROWTH = 1e4
 _BAD_STEPS_BEFORE_A_TEST = 3
@@ -19,17 +21,16 @@ class Watch:
     """Follows the steps' reports. When they look bad, it tests the weights on a batch that was fine early in the run.
 
     Args:
-        loss_at: The loss that the current weights have on the batch of a step.
-        start: The report of the step that the run goes on from.
+        batch: The batch of a step, counted from 0.
 
     Attributes:
         reference: The first step whose loss was finite, and that loss.
     """
 
-    def __init__(self, loss_at: Callable[[int], float], start: StepReport, reference: list[float] | None) -> None:
+    def __init__(self, trainer: Trainer, batch: Callable[[int], Batch], reference: list[float] | None) -> None:
         self.reference = reference
-        self._loss_at = loss_at
-        self._last = start
+        self._trainer, self._batch = trainer, batch
+        self._last = start = trainer.last_report
         self._has_updated = start.step > start.skipped_steps
         self._bad_steps = self._skips = 0
 
@@ -58,9 +59,11 @@ class Watch:
         step = self._last.step
         if self.reference and self._has_updated:
             first, before = self.reference
-            now = self._loss_at(int(first))
+            now = float(self._trainer.evaluate(*self._batch(int(first) - 1)))
             # Running statistics that lag behind can make the loss huge in inference mode alone.
-            if not math.isfinite(now) or (self._bad_steps and abs(now) >= self._limit):
+            if not math.isfinite(now) or (
+                abs(now) >= self._limit and (self._bad_steps or not self._trainer.statistics)
+            ):
                 raise DivergedError(
                     f"the run has diverged: by step {step}, the loss on the batch of step {first:g} has gone from "
                     f"{before:.4g} to {now:.4g}. Lower the learning rate, or clip the gradients"

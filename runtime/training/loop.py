@@ -106,7 +106,7 @@ class _Loop:
         self._trainer, self._plan, self._journal, self._settings = trainer, plan, journal, settings
         self._first = trainer.step_count
         trainer.wait()
-        self.watch = Watch(lambda step: float(trainer.evaluate(*plan.batch(step - 1))), trainer.last_report, reference)
+        self.watch = Watch(trainer, plan.batch, reference)
 
     def run(self, total: int, evaluate: Evaluate | None, every: int, checkpoint: PathLike | None, saves: int) -> None:
         trainer = self._trainer

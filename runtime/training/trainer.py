@@ -24,7 +24,7 @@ from ..forks import refuse_after_fork
 from ..interop.callers_stream import Ordering
 from ..options import Options, executor_for
 from ..sharding import fetch
-from ..weights.overrides import SAVED_PARAMETERS, Supplied, UnmarkedFile, borrow, named_values
+from ..weights.overrides import Supplied, UnmarkedFile, borrow, check_scales, named_values, parameters_metadata
 from .checkpoint import check_same_model, checkpoint_file, read_header
 from .data_checks import check_indices, first_not_finite
 from .dataset import Dataset
@@ -284,7 +284,7 @@ class Trainer:
     def set_parameters(self, values: Supplied) -> None:
         """Replaces the named trainable weights or running statistics with copies of `values`."""
         refuse_after_fork()
-        named = named_values(values)
+        check_scales(named := named_values(values), self._recipe.network.source)
         if isinstance(named, UnmarkedFile) and not self.step_count and not self._recipe.network.takes_whole(named):
             self._adopt_format_1(Path(values), named)  # type: ignore[arg-type]
         engine, state = self._engine, self._engine.state
@@ -392,7 +392,7 @@ class Trainer:
         stored = self._recipe.network.source.initializers
         values = {n: v.astype(stored[n].dtype, copy=False) if n in stored else v for n, v in self._values().items()}
         values |= {tensor.name: tensor.values for tensor in self._recipe.network.left_behind()}
-        metadata = None if self._recipe.network.format_1 else SAVED_PARAMETERS
+        metadata = parameters_metadata(self._recipe.network.source, bool(self._recipe.network.format_1))
         self._write(lambda: write_safetensors(Path(path), values, metadata))
 
     def _values(self) -> dict[str, np.ndarray]:

@@ -1,11 +1,13 @@
 """Weights that the caller supplies by name."""
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from ...graph import Constant, Model, Tensor, Variable
 from ...graph.errors import InputError, suggestion
@@ -19,19 +21,25 @@ from ...graph.parameters.torch_record import TorchRecord
 from ...graph.weights.aliases import is_alias, replace_everywhere, unshare
 from ...graph.weights.handles import BUFFER, ROLE, ArrayWeight, ForwardedWeight, TransposedWeight, Weight
 from ...graph.weights.memory import aligned_copy
+from ...passes.training.lora import adapter_scales
 from ..dispatch.inputs import check_array
 
 # Arrays by name, such as a state dict; the path of a safetensors file; or a torch.nn.Module.
 Supplied = Mapping[str, Any] | str | os.PathLike[str] | Any
 
 
-# The metadata of the files that `save_parameters` writes. It opens a safetensors header.
+# The metadata of the files that `save_parameters` writes.
 _MARK = "suture.parameters"
-SAVED_PARAMETERS = {_MARK: "2"}
-_MARK_WITHIN_BYTES = 4096
+_SCALES = "suture.lora_scales"
 
 
-class UnmarkedFile(dict[str, Weight]):
+class WeightsFile(dict[str, Weight]):
+    """The weights of a file, and the `alpha / rank` that its adapters were trained with, if it says."""
+
+    scales: str | None = None
+
+
+class UnmarkedFile(WeightsFile):
     """The weights of a file that may come from release 0.1.0, where some names stood for several layers' weights."""
 
 
@@ -52,6 +60,7 @@ def with_initializers(model: Model, supplied: Supplied | None) -> Model:
 
 def supply(model: Model, values: Mapping[str, Any]) -> list[Constant]:
     """Gives `model` the `values` as `Borrowed` weights, and returns the initializers that hold them."""
+    check_scales(values, model)
     unshare(model, lambda node: node.inputs[0].name in values or node.outputs[0].name in values)
     if values:
         values = _with_copies(model, values)
@@ -122,7 +131,12 @@ def named_values(supplied: Supplied | None) -> Mapping[str, Any]:
         address = os.fspath(supplied)
         path = hub.HubFile(address).path if address.startswith(hub.SCHEME) else Path(address)
         weights = read_safetensors(path)
-        return weights if path.suffix == ".json" or _is_marked(path) else UnmarkedFile(weights)
+        if path.suffix == ".json":
+            return weights
+        metadata = _metadata(path)
+        file = WeightsFile(weights) if _MARK in metadata else UnmarkedFile(weights)
+        file.scales = metadata.get(_SCALES)
+        return file
     if hasattr(supplied, "named_parameters"):
         buffers = dict(supplied.named_buffers(remove_duplicate=False))
         return buffers | dict(supplied.named_parameters(remove_duplicate=False))
@@ -131,9 +145,28 @@ def named_values(supplied: Supplied | None) -> Mapping[str, Any]:
     )
 
 
-def _is_marked(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return _MARK.encode() in file.read(_MARK_WITHIN_BYTES)
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except safetensors.SafetensorError:  # it is stricter than our reader, but takes all that we write
+        return {}
+
+
+def parameters_metadata(model: Model, is_format_1: bool) -> dict[str, str]:
+    """For a file of the trained weights of `model`."""
+    scales = adapter_scales(model)
+    return ({} if is_format_1 else {_MARK: "2"}) | ({_SCALES: json.dumps(scales)} if scales else {})
+
+
+def check_scales(values: Mapping[str, Any], model: Model) -> None:
+    """An adapter's scale is part of the graph, so its weights would fit one with another and be wrong there."""
+    saved = values.scales if isinstance(values, WeightsFile) else None
+    if saved and (own := adapter_scales(model)) and json.dumps(own) != saved:
+        raise InputError(
+            f"the adapters were trained with alpha / rank = {saved.strip('[]')}, and the model has {own[0]}; "
+            "give LoRA the options that they were trained with"
+        )
 
 
 def refuse_inputs(names: Collection[str], model: Model) -> None:

@@ -96,10 +96,10 @@ def test_a_data_file_that_another_model_reads_is_found_before_training(train):
     assert not Path("log.jsonl").exists()
 
 
-@pytest.mark.parametrize("steps", [1, 300])
-def test_a_run_that_has_diverged_stops_and_exports_nothing(train, steps):
-    line = "model.onnx --data train.npz --optimizer sgd --lr 1e30 --epochs 100 --metrics log.jsonl -o tuned.onnx"
-    assert "the run has diverged" in train(f"{line} --max-steps {steps}")[0]
+@pytest.mark.parametrize(("rate", "steps"), [(1e5, 1), (1e30, 1), (1e30, 300)])
+def test_a_run_that_has_diverged_stops_and_exports_nothing(train, rate, steps):
+    line = "model.onnx --data train.npz --optimizer sgd --epochs 100 --metrics log.jsonl -o tuned.onnx"
+    assert "the run has diverged" in train(f"{line} --lr {rate} --max-steps {steps}")[0]
     assert len(records("log.jsonl")) < 7
     assert not list(Path().glob("tuned.onnx*"))
 

@@ -48,6 +48,16 @@ def test_adapters_follow_jax_and_save_alone_swap_and_merge(tmp_path):
     assert_close(session(inputs), tuned)
     assert session.compile_count == compiles
 
+    other = Pipeline([LoRA(["w1", "w2"], rank=2)]).run(classifier(opset=11))
+    for use in (
+        suture.compile(other).update_initializers,
+        suture.Trainer(other).set_parameters,
+        lambda path: suture.compile(other, initializers=path),
+        lambda path: suture.Trainer(other, initializers=path),
+    ):
+        with pytest.raises(suture.SutureError, match=r"alpha / rank = 2\.0, and the model has 1\.0"):
+            use(tmp_path / "adapter.safetensors")
+
 
 def quantized():
     rng = np.random.default_rng(0)
