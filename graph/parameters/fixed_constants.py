@@ -134,7 +134,12 @@ def _makes_angles(tensor: Constant, node: Node) -> bool:
 
 def _standardizes_input(tensor: Constant, node: Node) -> bool:
     """Whether `node` is part of `(image - mean) / deviation`, with one value for each channel."""
-    if node.kind not in ("Sub", "Div") or len(tensor.shape) < 3 or not _is_vector(tensor):
+    return len(tensor.shape) > 2 and _is_vector(tensor) and shifts_input(node)
+
+
+def shifts_input(node: Node) -> bool:
+    """Whether it subtracts from or divides an input, to which nothing more than that has been done."""
+    if node.kind not in ("Sub", "Div"):
         return False
     source = node.inputs[0]
     while source.producer and source.producer.kind in ("Cast", "Div", "Mul", "Sub", "Transpose"):

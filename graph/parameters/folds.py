@@ -5,9 +5,8 @@ import functools
 
 from ..ir import Constant, Model, Tensor
 from . import tables
-from .fixed_constants import RECURRENT
 from .module_paths import reads
-from .torch_record import TorchRecord, argument, function_of
+from .torch_record import TorchRecord, argument, function_of, is_recurrent_weight
 
 # Functions of one parameter that can be undone, and the op that each is.
 INVERTIBLE = {"exp": "Exp", "sigmoid": "Sigmoid", "softplus": "Softplus", "tanh": "Tanh"}
@@ -58,13 +57,19 @@ class Folds:
     def _last(self, tensor: Tensor) -> list[str]:
         return [name for use in reads(tensor) if (name := argument(*use))] or [tensor.name] * ("." not in tensor.name)
 
+    def has_only_the_shape(self, tensor: Tensor, value: Constant) -> bool:
+        """Whether it comes from a call such as `zeros_like(parameter)`."""
+        steps = set(map(function_of, [*(self._record.folded_from(tensor) or ()), *self._last(tensor)]))
+        is_created = any(step.endswith("_like") or step.startswith("new_") for step in steps & CREATIONS)
+        return is_created and not steps & _LOOKUPS and not is_recurrent_weight(tensor) and tables.is_uniform(value)
+
     def is_part(self, tensor: Tensor) -> bool:
         return bool(self.functions(tensor) & _PARTS) and not self.functions(tensor) & _LOOKUPS
 
     def kind(self, tensor: Tensor, value: Constant) -> Fold:
         """For a tensor that the record says was folded from parameters."""
         last = self._last(tensor)
-        if all(name in self._record.targets for name in last) or any(n.kind in RECURRENT for n in tensor.outputs):
+        if all(name in self._record.targets for name in last) or is_recurrent_weight(tensor):
             return Fold.MOVED
         is_single = len(self._record.sources(tensor)) == 1
         applied = self.functions(tensor) - _MOVES

@@ -15,9 +15,10 @@ from ..edit import relink, rewrite
 from ..ir import Constant, Model, Node, Tensor
 from . import tables
 from .fixed_constants import ARITHMETIC, layer_weight
-from .merged import MAX_MERGED_SIZE, is_exporters_alias
+from .merged import MAX_MERGED_SIZE
 from .module_paths import Use, module_path, path_of_use, reads, uses
 from .roles import PARAMETER, STATISTIC, find_roles
+from .traced_aliases import is_exporters_alias
 
 
 @dataclass(frozen=True)

@@ -12,93 +12,21 @@ from .folds import CREATIONS, FOLDABLE, NO_OPS
 from .module_paths import DERIVED, Use, module_path, origin, path_of_use, reads, uses
 from .restoring import Restoration
 from .torch_record import FOLDED_FROM, LITERAL, argument, call_of, function_of
+from .traced_aliases import resolve_aliases
 from .twins import restore_twins
 
 # The dynamo exporter merges no larger initializer.
 MAX_MERGED_SIZE = 1024
-# How many equal tensors an alias is compared with, which keeps the work linear.
-_MAX_COMPARED = 256
 
 
 def separate(work: Restoration) -> None:
-    _resolve_aliases(work)
+    resolve_aliases(work)
     if work.record.is_parameter:
         _RecordedSplit(work).run()
         restore_twins(work)
     else:
         _split_by_layer(work)
     _split_statistics(work)
-
-
-def is_exporters_alias(node: Node) -> bool:
-    """TorchScript leaves an Identity node, whose output has the name of the weight that it dropped."""
-    if node.kind != "Identity" or not re.fullmatch(r"Identity_\d+", node.name):
-        return False
-    return isinstance(node.inputs[0], Constant) and dtypes.is_float(node.inputs[0].dtype)
-
-
-def _resolve_aliases(work: Restoration) -> None:
-    """A named alias is a tensor of the module. A folded one may also be a second call of the same layer."""
-    results = {tensor for graph in work.model.graph.walk() for tensor in graph.outputs}
-    nodes = filter(is_exporters_alias, work.model.graph.all_nodes()) if work.record.is_torch else ()
-    aliases = {n.outputs[0]: n.inputs[0] for n in nodes if n.outputs[0].outputs and n.outputs[0] not in results}
-    named = {source for alias, source in aliases.items() if "::" not in alias.name and not alias.name.isdigit()}
-    has_clones = not all(map(tables.is_uniform, named))
-    calls: dict[Tensor, list[Tensor]] = defaultdict(list)  # the distinct tensors among a source and its aliases
-    replacements: dict[Tensor, Tensor] = {}
-    for alias, source in sorted(aliases.items(), key=lambda pair: _serial(pair[0])):
-        distinct = calls[source] = calls[source] or [source]
-        is_own = work.record.is_named(alias) or alias.name in work.kept
-        verdicts = (
-            []
-            if is_own
-            else [(other, _is_same_layer(work, alias, other, has_clones)) for other in distinct[-_MAX_COMPARED:]]
-        )
-        same = next((other for other, verdict in verdicts if verdict), None)
-        if same is None and verdicts and all(verdict is None for _, verdict in verdicts) and not named:
-            work.guess(same := verdicts[0][0], "several layers have it, which may only have started equal")
-        if same is not None:
-            replacements[alias] = replacements.get(same, same)
-            work.note(replacements[alias], "one layer that is called more than once", alias.name)
-            continue
-        distinct.append(alias)
-        replacements[alias] = work.add(alias.name, source.weight, f"stored once with {source.name}", source.name)
-        if any(verdict is None for _, verdict in verdicts):
-            work.guess(alias, "it equals another layer's weight, and may have been tied to it")
-    work.replace(replacements)
-
-
-def _serial(tensor: Tensor) -> int:
-    """Exporters number their tensors in the order of the calls."""
-    return int(match[0]) if (match := re.search(r"\d{1,18}$", tensor.name)) else 0
-
-
-def _is_same_layer(work: Restoration, first: Tensor, second: Tensor, has_clones: bool) -> bool | None:
-    """Whether two folded tensors with equal values are one parameter. None if the file does not tell."""
-    nodes = [next((n for n, _ in _direct_uses(tensor)), None) for tensor in (first, second)]
-    if nodes[0] is None or nodes[1] is None:
-        return False
-    one, other = nodes[0], nodes[1]
-    is_same_module = work.modules.of(one) == work.modules.of(other)
-    if tables.is_uniform(origin(first)):
-        return is_same_module and one.name.rpartition("/")[2] == other.name.rpartition("/")[2]
-    biases = [_named_bias(work, node) for node in (one, other)]
-    if biases[0] is not None and biases[1] is not None:
-        if biases[0] is biases[1] or origin(biases[0]) is not origin(biases[1]):
-            return True  # a copy of a layer would have an equal bias of its own
-    elif is_same_module and (work.modules.of(one) or not has_clones):
-        return True
-    return False if has_clones else None
-
-
-def _direct_uses(tensor: Tensor) -> list[Use]:
-    return [(node, k) for node, k in reads(tensor) if not is_exporters_alias(node)]
-
-
-def _named_bias(work: Restoration, node: Node) -> Tensor | None:
-    added = [x for reader in node.outputs[0].outputs if reader.kind == "Add" for x in reader.inputs]
-    stored = (x for x in added if isinstance(origin(x), Constant) and work.record.is_named(x))
-    return next(stored, None) if node.kind == "MatMul" else None
 
 
 def shared_candidates(model: Model) -> list[Constant]:
@@ -114,7 +42,7 @@ class _RecordedSplit:
         # A parameter that was folded and then merged is mentioned nowhere, but its module has the reader.
         self._untraced: dict[str, deque[str]] = defaultdict(deque)
         for name in self._record.untraced():
-            self._untraced[name.rpartition(".")[0]].append(name)
+            self._untraced[re.sub(r"(^|\.)[^.]+(\.\d+)?$", "", name)].append(name)  # also of a ParameterList
         self._values: dict[tuple[Tensor, str], str] = {}
         self._called: dict[tuple[Tensor, str], deque[str]] = defaultdict(deque)
 

@@ -16,6 +16,7 @@ from .fixed_constants import (
     fixed_table,
     is_zero_state,
     layer_weight,
+    shifts_input,
 )
 from .folds import Fold, Folds
 from .module_paths import Use, reads, uses
@@ -32,7 +33,7 @@ _BUFFER_NAME = re.compile(
 _LAYER_NAME = re.compile(r"(weight|bias|gamma|beta|\.[wb]_\d+)$")
 _SCALAR_NAME = re.compile(r"(weight|bias|\.[wb]_\d+|(^|[._/])(gate|logit_scale))$")
 _LEARNED_WORD = re.compile(
-    r"weight|bias|kernel|gamma|beta|alpha|lambda|scale|gain|gate|token|emb|quer|latent|^[wb](\d*$|_)"
+    r"weight|bias|kernel|gamma|beta|alpha|lambda|scale|gain|gate|token|emb|quer|latent|original|^[wb](\d*$|_)"
 )
 
 
@@ -136,6 +137,8 @@ class _Judge:
 
     def _folded(self, tensor: Tensor, value: Constant) -> Finding:
         sources = " and ".join(self.record.sources(tensor))
+        if self._folds.has_only_the_shape(tensor, value):
+            return Finding(CONSTANT, f"made in the shape of {sources}")
         if self._folds.kind(tensor, value) is not Fold.LOST:
             return Finding(PARAMETER, f"folded from {sources}")
         if tables.repeats_for_each_example(value, self._folds.batch):
@@ -157,6 +160,8 @@ class _Judge:
             return unnamed
         telling = _SCALAR_NAME if value.weight.size == 1 else _LEARNED_WORD
         if is_named and not telling.search(name.rpartition(".")[2].lower()):
+            if all(shifts_input(node) for node, _ in computing):
+                return Finding(CONSTANT, "probably an input's mean or deviation", True)
             return Finding(PARAMETER, "the export does not say whether it is a parameter or a buffer", True)
         if kinds & {"Conv", "ConvTranspose"} and name.startswith("onnx::Conv"):
             return Finding(PARAMETER, "a BatchNormalization or a weight's norm was folded into it", True)
@@ -187,7 +192,7 @@ class _Judge:
             may_be_fresh = sum(size > 1 for size in value.shape) < 3 and tables.is_uniform(value)
             return None if may_be_fresh else Finding(CONSTANT, "folded for one batch size", True)
         if is_folded and kinds == {"Add"} and tables.is_zero(value):
-            if is_bias:  # a layer's own bias would have kept its name
+            if is_bias and len(value.shape) > 1:  # a layer's own bias would have kept its name, or be a vector
                 return Finding(CONSTANT, "zeros that were probably a buffer", True)
             if max(value.shape) < value.weight.size:
                 return Finding(PARAMETER, "computed from the module's state, which cannot be recovered", True)

@@ -8,10 +8,11 @@ from ..errors import InputError
 from ..ir import Constant, Model
 from .analysis import restore
 from .format_1 import Format1
-from .merged import is_exporters_alias, shared_candidates
+from .merged import shared_candidates
 from .module_paths import path_of_use, reads
 from .ties import find_copies, lookalikes, repeated_calls
 from .torch_record import TorchRecord, argument, call_of
+from .traced_aliases import is_exporters_alias
 
 # For a stored tensor's name: the supplied name that holds its values, and whether they are to be transposed.
 Sources = dict[str, tuple[str, bool]]

@@ -8,6 +8,7 @@ import functools
 import re
 
 from ..ir import Constant, Model, Node, Tensor
+from .fixed_constants import RECURRENT
 from .torch_signature import module_tensors
 
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
@@ -78,7 +79,10 @@ class TorchRecord:
     def sources(self, tensor: Tensor) -> list[str]:
         """The module's parameters that `tensor` is, or was folded from."""
         names = [tensor.name] if tensor.name in self.is_parameter else self.folded_from(tensor) or []
-        return [name for name in names if self.is_parameter.get(name)]
+        learned = [name for name in names if self.is_parameter.get(name)]
+        # A recurrent layer's weights are cut by the size of its first state, which may be a parameter too.
+        gates = [name for name in learned if re.search(r"(weight|bias)_[ih]h_l", name)]
+        return gates if gates and is_recurrent_weight(tensor) else learned
 
     def untraced(self) -> list[str]:
         """The module's parameters that no tensor and no call mentions."""
@@ -97,6 +101,10 @@ class TorchRecord:
             return tensor.name in self.is_parameter
         is_path = self.is_torch and bool(_ATTRIBUTE_PATH.fullmatch(tensor.name))
         return is_path and ("." in tensor.name or not self.is_dynamo)
+
+
+def is_recurrent_weight(tensor: Tensor) -> bool:
+    return any(node.kind in RECURRENT and tensor in node.inputs[1:4] for node in tensor.outputs)
 
 
 def call_of(node: Node) -> tuple[str, list[str]]:

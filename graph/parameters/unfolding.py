@@ -54,7 +54,9 @@ class _Unfolder:
 
     def run(self, kind: Fold) -> Tensor | None:
         methods = {Fold.BROADCAST: self._broadcast, Fold.LOOKED_UP: self._looked_up, Fold.MAPPED: self._mapped}
-        if kind is Fold.MOVED or (result := methods.get(kind, self._bias_alone)(self._tensor.values)) is None:
+        if kind is Fold.MOVED or self._folds.has_only_the_shape(self._tensor, self._tensor):
+            return None
+        if (result := methods.get(kind, self._bias_alone)(self._tensor.values)) is None:
             return None
         result.name, result.dtype, result.shape = self._tensor.name, self._tensor.dtype, self._tensor.shape
         return result
@@ -71,7 +73,7 @@ class _Unfolder:
     def _broadcast(self, values: np.ndarray) -> Tensor | None:
         axes = [axis for axis in range(values.ndim) if (values == values.take([0], axis)).all()]
         if tables.is_uniform(self._tensor):  # any axis could have been the repeated one, and it is usually the batch's
-            axes = [0] * (values.ndim > 1)
+            axes = [axis for axis, size in enumerate(values.shape[:-1]) if size == self._folds.batch][:1] or [0]
         kept = values[tuple(slice(1 if axis in axes else None) for axis in range(values.ndim))]
         return self._b.Expand(self._store(kept, "expand"), list(values.shape)) if kept.size < values.size else None
 

@@ -74,7 +74,7 @@ class Recipe:
         self.keeps_gradients = keep_gradients or target.platform == "cpu" or size <= _FEW_PARAMETERS
         self.history = History()
         if network.guesses:
-            warnings.warn(network.guesses, TrainingWarning, 3)
+            warnings.warn(network.guesses, TrainingWarning, 4)
         self.variable = {tensor.name for tensor in (*self.trained, *network.statistics)}
         self.initial_state = functools.partial(initial_state, optimizer, network.needs_loss_scaling)
         self._executor = executor

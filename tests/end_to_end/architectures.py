@@ -111,7 +111,8 @@ def coincidences():
 
     def forward(s, x):
         h = nn.functional.gelu(s.first(x) * 0.5, approximate="tanh") * s.half_gain
-        h = nn.functional.scaled_dot_product_attention(h, h, h) ** 2 * s.two + s.second(h) * s.gains[0].view(1, 1, 8)
+        attended = nn.functional.scaled_dot_product_attention(*[h[:, None]] * 3)[:, 0]
+        h = attended**2 * s.two + s.second(h) * s.gains[0].view(1, 1, 8)
         return s.head((s.third(h.tanh()) * s.gains[1].view(1, 1, 8) + s.mixer.sigmoid() * h).mean(1))
 
     parts = {"first": nn.Linear(5, 8), "second": nn.Linear(8, 8), "third": nn.Linear(8, 8), "head": nn.Linear(8, 2)}
@@ -119,6 +120,22 @@ def coincidences():
     values = {"half_gain": torch.tensor(0.5), "two": torch.tensor(2.0), "mixer": torch.zeros(8)}
     parts |= {name: nn.Parameter(value) for name, value in values.items()}
     return Net(forward, gains=nn.ParameterList(torch.ones(8) for _ in range(2)), **parts), floats(3, 5)
+
+
+def first_state():
+    def forward(s, x):
+        return s.head(s.rnn(x, s.state.repeat(1, x.shape[0], 1))[0][:, -1])
+
+    parts = {"rnn": nn.GRU(5, 6, batch_first=True), "head": nn.Linear(6, 2)}
+    return Net(forward, state=nn.Parameter(torch.zeros(1, 1, 6)), **parts), floats(3, 5)
+
+
+def cross_attention():
+    def forward(s, x):
+        return s.head(s.attention(s.queries.expand(x.shape[0], -1, -1), x, x)[0].mean(1))
+
+    parts = {"attention": nn.MultiheadAttention(8, 2, batch_first=True), "head": nn.Linear(8, 2)}
+    return Net(forward, queries=nn.Parameter(torch.randn(1, 2, 8)), **parts), floats(3, 8)
 
 
 def bag_of_words():
@@ -168,6 +185,8 @@ ARCHITECTURES = {
         *(nn.BatchNorm1d(4, affine=False, momentum=0.3), nn.Linear(4, 2)),
     ),
     "coincidences": coincidences,
+    "first_state": first_state,
+    "cross_attention": cross_attention,
     "bert": lambda: encoder("bert"),
     "albert": lambda: encoder("albert", embedding_size=4),
     "gpt2": lambda: decoder("gpt2"),

@@ -13,9 +13,9 @@ from tests.support import run_onnxruntime
 
 pytestmark = pytest.mark.slow
 
-NAMES = """albert bag_of_words bart bert bloom coincidences conv_batch_norm deberta distilbert electra gated gemma gpt2
-gpt_neox group_norm gru live_batch_norm llama lstm mpnet opt poolformer qwen2 rnn roberta siamese spectrogram swin t5
-timm_convnext timm_mixer timm_vit transformer vit whisper""".split()  # noqa: SIM905
+NAMES = """albert bag_of_words bart bert bloom coincidences conv_batch_norm cross_attention deberta distilbert electra
+first_state gated gemma gpt2 gpt_neox group_norm gru live_batch_norm llama lstm mpnet opt poolformer qwen2 rnn roberta
+siamese spectrogram swin t5 timm_convnext timm_mixer timm_vit transformer vit whisper""".split()  # noqa: SIM905
 
 # The exports that lost the answer: the cause, and what the user is told.
 _FOLDED_NORM = "in eval mode the BatchNormalization is folded into the Conv", "BatchNormalization .* folded into it"

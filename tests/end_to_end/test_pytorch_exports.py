@@ -6,6 +6,7 @@ import pytest
 
 import suture
 from suture import passes
+from suture.graph.parameters.analysis import analyze
 from suture.graph.parameters.selection import parameters
 from tests.support import relative_error, run_onnxruntime
 
@@ -54,7 +55,9 @@ def test_outputs_and_gradients(name, exporter, tmp_path):
     pipeline = passes.Pipeline("simplify,gradient{of=logits},share-initializers,layout-external-data,assign-streams")
     suture.save(pipeline.run(path), saved := tmp_path / "gradient.onnx")
     onnx.checker.check_model(saved, full_check=True)
-    owners = {tensor.name: same_parameter(tensor.values, module) for tensor in parameters(suture.load(path))}
+    analyze(restored := suture.load(path).copy())
+    owners = {tensor.name: same_parameter(tensor.values, module) for tensor in parameters(restored)}
+    assert len(owners) == len(list(module.parameters()))
     assert {owner for owner, _ in owners.values()} == set(module.parameters())
     names = {parameter: name for name, parameter in module.named_parameters()}
     # One Relu that rounds to the other side of zero moves a ResNet's gradient by more than 1e-3: PyTorch's float32 is
@@ -62,7 +65,7 @@ def test_outputs_and_gradients(name, exporter, tmp_path):
     tolerance = 1e-2 if name == "resnet50" else 1e-3
     for outputs in (suture.compile(saved)(feed), run_onnxruntime(saved, feed)):
         found = dict.fromkeys(names.values(), 0)
-        for weight, (owner, transposed) in owners.items():  # a tied weight may be in the file twice
+        for weight, (owner, transposed) in owners.items():
             gradient = np.asarray(outputs[f"{weight}_grad"])
             found[names[owner]] += gradient.T if transposed else gradient
         assert_close_gradients(found, {name: parameter.grad.numpy() for parameter, name in names.items()}, tolerance)

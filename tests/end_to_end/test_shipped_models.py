@@ -17,6 +17,9 @@ from tests.support import normal, relative_error, run_onnxruntime
 pytestmark = pytest.mark.slow
 
 _SPEECH = {"input": 0.1 * normal(2, 576), "state": np.zeros((2, 2, 128), np.float32), "sr": np.array(16000)}
+# A line of dark strokes. On noise the detector gives nothing but zeros.
+_PAGE = np.ones((2, 3, 64, 64), np.float32)
+_PAGE[:, :, 24:40, 6:58] = np.where(normal(2, 1, 8, 26) > 0.3, -1, 1).repeat(2, 2).repeat(2, 3)
 _OCR, _WAKE = "rapidocr-onnxruntime==1.4.4", "openwakeword==0.4.0"
 
 # The package, the file, a batch, and parts of the names of tensors that must and must not be trained.
@@ -37,7 +40,7 @@ MODELS = {
         "fc_0.b_0",
         "bn_mean",
     ),
-    "paddle_detection": (_OCR, "ch_PP-OCRv4_det_infer.onnx", {"x": normal(2, 3, 64, 64)}, "whswish_b_1.w_0", "helper"),
+    "paddle_detection": (_OCR, "ch_PP-OCRv4_det_infer.onnx", {"x": _PAGE}, "whswish_b_1.w_0", "helper"),
     "paddle_recognition": (
         _OCR,
         "ch_PP-OCRv4_rec_infer.onnx",
