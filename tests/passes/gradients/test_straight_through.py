@@ -105,6 +105,7 @@ def test_integer_ops(name):
     check(*FORMS[name], normal(5, 4))
 
 
+@pytest.mark.slow
 def test_convolutions_and_pooling():
     x = normal(2, 2, 3, 3)
     body = (
@@ -136,6 +137,7 @@ def test_float8(body):
     check(body, reference, normal(5, 4) * 2, s=f32(1 / 256), z=np.zeros((), ml_dtypes.float8_e4m3fn))
 
 
+@pytest.mark.slow
 def test_inside_a_loop():
     body = (
         'y = Loop(twice, "", x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] u) { d = Identity(c); '

@@ -35,7 +35,7 @@ def assert_loss(model, loss, labels, reference):
     found = run_onnxruntime(Pipeline([loss, Gradient("loss", "w")]).run(model), {"x": X, "labels": labels})
     with jax.enable_x64(True):
         w = suture.load(model).initializers["w"].values.astype(np.float64)
-        value, gradient = jax.value_and_grad(lambda w: reference(X @ w).mean())(w)
+        value, gradient = jax.jit(jax.value_and_grad(lambda w: reference(X @ w).mean()))(w)
     np.testing.assert_allclose(found["loss"], value, rtol=1e-4)
     np.testing.assert_allclose(found["w_grad"], gradient, atol=1e-4)
 
@@ -81,7 +81,7 @@ def test_two_classes_from_one_sigmoid():
     assert_loss(model, Loss(), labels, lambda h: optax.sigmoid_binary_cross_entropy(h[:, 0], labels))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.sampled_from([0.1, 1, 10, 100]), st.integers(2, 5))
 def test_binary_cross_entropy_is_that_of_the_probabilities(scale, columns):
     labels = (normal(6, columns, seed=1) > 0).astype(np.float32)

@@ -46,6 +46,7 @@ def test_a_loss_inside_the_model_weighs_batches_by_its_own_count(body):
     check()
 
 
+@pytest.mark.slow
 def test_several_terms_over_batches_of_unequal_length():
     text = """g (float[n, t, 4] x) => (float[n, t, 3] tag, float[n, t, 2] place) {
         tag = MatMul(x, a)

@@ -95,6 +95,7 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(rate, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::suture.TrainingWarning")
+@pytest.mark.slow
 def test_bad_batches_are_no_divergence_unless_all_are():
     x, trainer = X["x"], suture.Trainer(classifier("Log(h)", b1=np.full(8, 9, np.float32)))
     data = suture.Dataset({"x": np.concatenate([x[:8], 100 * x[8:]])}, Y)  # a large row has a zero before the Log

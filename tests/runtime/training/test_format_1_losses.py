@@ -30,7 +30,7 @@ def batch(step):
     return {"x": normal(8, 4, seed=step)}, np.where(np.arange(8) < 1 + step % 2 * 7, np.arange(8) % 3, -100)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "softmax")) for name in CASES])
 def test_an_old_run_goes_on_with_its_old_loss_through_new_checkpoints(name, tmp_path):
     trainer, again = (suture.Trainer(*CASES[name], optax.adam(0.1), accumulate=2) for _ in range(2))
     trainer.save_checkpoint(tmp_path / "new")

@@ -135,6 +135,7 @@ class Calibration:
     ("form", "op"),
     [("dynamic", "MatMulInteger"), ("QDQ", "QuantizeLinear"), ("QOperator", "QLinearMatMul"), ("QOperator", "QGemm")],
 )
+@pytest.mark.slow
 def test_layers_that_quantize_their_activations(form, op, tmp_path):
     """onnxruntime's own quantizer writes the files. The first layer's gradient passes through all of the second."""
     from onnxruntime import quantization

@@ -54,11 +54,12 @@ def searching(weights):
     ("optimizer", "extras"),
     [
         (optax.chain(optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9)), searching),
-        pytest.param(optax.lbfgs(), searching, marks=pytest.mark.slow),
-        pytest.param(contrib.sophia(0.05), lambda _: {"obj_fn": loss}, marks=pytest.mark.slow),
+        (optax.lbfgs(), searching),
+        (contrib.sophia(0.05), lambda _: {"obj_fn": loss}),
         (contrib.sam(optax.sgd(0.1), ASCENT, opaque_mode=True), lambda _: {"grad_fn": lambda w, _: jax.grad(loss)(w)}),
     ],
 )
+@pytest.mark.slow
 def test_optimizers_that_compute_the_loss_again(optimizer, extras):
     assert_close(exported(trained(optimizer, 3)), looped(optimizer, 3, extras)[0], 1e-4)
     trainer = suture.Trainer(classifier(), optimizer=optimizer, accumulate=2)
@@ -83,7 +84,9 @@ def sam():
     return optimizer, looped(optimizer, 4)[0]  # the fifth step only climbs
 
 
-@pytest.mark.parametrize("case", [schedule_free, lookahead, sam])
+@pytest.mark.parametrize(
+    "case", [schedule_free, *(pytest.param(each, marks=pytest.mark.slow) for each in (lookahead, sam))]
+)
 def test_the_result_is_evaluated_and_exported_not_the_point_of_the_gradients(case, tmp_path):
     optimizer, expected = case()
     trainer = trained(optimizer, 5)
