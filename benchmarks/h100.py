@@ -19,7 +19,7 @@ def compiled(model: Any, shapes: Any, train: bool, **options: Any) -> CompileRep
 
 
 def estimate(workload: Workload, model: Path) -> str:
-    """A row of the table, for the executable that the first batch gets."""
+    """A row of the table, for an executable that just fits the first batch."""
     inputs, labels = next(workload.batches())
     example = {"labels": labels} if workload.trains else {}
     report = compiled(model, inputs, workload.trains, precision=workload.precision, **example)

@@ -92,7 +92,12 @@ class _Narrower:
             return self._originals[tensor]
         key = (self._owners[node], tensor)
         if key not in self._casts:
-            self._casts[key] = b.cast(tensor, self._dtype)
+            turn = tensor.producer
+            if turn is not None and turn.kind == "Transpose" and isinstance(turn.inputs[0], Constant):
+                # A weight is rounded as it is stored. A transposed copy would make each update transpose its state.
+                self._casts[key] = b.Transpose(self._narrowed(b, node, turn.inputs[0]), **turn.attrs)
+            else:
+                self._casts[key] = b.cast(tensor, self._dtype)
         return self._casts[key]
 
 

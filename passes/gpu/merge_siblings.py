@@ -38,7 +38,9 @@ class MergeSiblings(Pass, named=False):
                 layer = _layer(node, outputs)
                 bias_is_trained = layer.bias and _stored(layer.bias) in trained
                 planned = tuple(item for item in node.metadata.items() if item[0].startswith("suture."))  # its stream
-                families[node.inputs[0], weight in trained, bias_is_trained, planned].append(layer)
+                families[
+                    node.inputs[0], weight in trained, bias_is_trained, planned, _is_turned(node.inputs[1])
+                ].append(layer)
         merged = {key: layers for key, layers in families.items() if len(layers) > 1}
         repeated = (x.product.inputs[1] for key, layers in merged.items() if not key[1] for x in layers)
         if sum(2 * sizes(weight)[0] * sizes(weight)[1] for weight in repeated) > MAX_PREPARED_BYTES * 0.9:
@@ -64,6 +66,11 @@ def _stored(tensor: Tensor) -> Constant | None:
     return tensor if isinstance(tensor, Constant) else None
 
 
+def _is_turned(matrix: Tensor) -> bool:
+    node = matrix.producer
+    return node is not None and node.kind == "Transpose" and list(node.attrs.get("perm", (1, 0))) == [1, 0]
+
+
 def _layer(product: Node, outputs: set[Tensor]) -> _Layer:
     (result,) = product.outputs
     if result not in outputs and len(result.outputs) == 1 and (add := result.outputs[0]).kind == "Add":
@@ -75,7 +82,12 @@ def _layer(product: Node, outputs: set[Tensor]) -> _Layer:
 
 def _merged(b: Builder, layers: list[_Layer]) -> list[Tensor]:
     x, widths = layers[0].product.inputs[0], [sizes(layer.product.inputs[1])[1] for layer in layers]
-    weight = b.Concat(*(layer.product.inputs[1] for layer in layers), axis=1)
+    weights = [layer.product.inputs[1] for layer in layers]
+    if turns := [each.producer for each in weights if _is_turned(each)]:  # they are joined as they are stored
+        stacked = b.Concat(*(turn.inputs[0] for turn in turns), axis=0)
+        weight, stacked.dims = b.Transpose(stacked, perm=[1, 0]), (sum(widths), sizes(x)[-1])
+    else:
+        weight = b.Concat(*weights, axis=1)
     y = b.MatMul(x, weight)
     weight.dims, y.dims = (sizes(x)[-1], sum(widths)), (*sizes(x)[:-1], sum(widths))
     if layers[0].bias is not None:

@@ -34,7 +34,8 @@ def compile_for(
 
     Args:
         shapes: Inputs' shapes, or the sizes of named axes. Other inputs follow by their axes' names. The figures are
-            then for a batch with no padding, which takes the most. Give example arrays to have padding skipped.
+            then for a batch with no padding, which takes the most. Give example arrays for an executable
+            that has just the room for them.
         loss: Compiles a training step with this loss, in place of inference.
         labels: An example of the labels, if some are ignored, or they are not of the type that the loss expects.
         options: Those of `compile` and, with `loss`, the `Trainer`'s, such as `trainable`.
@@ -58,12 +59,14 @@ def compile_for(
     if loss is None:
         passes = pipeline_for(common.get("pipeline"), precision)
         dispatcher, weights = Binding(source, None, passes, survey).current
+        dispatcher.foresee([inputs], 1)
         survey.run(dispatcher.call(inputs), weights, np.zeros(2, np.uint32))
     else:
         folder = survey.compiler.dump_dir
         network = Network(source, pipeline=common.get("pipeline"), precision=precision, dump_dir=folder, **training)
         engine = Engine(Recipe(network, loss, None, optimizer, survey), survey)
-        engine.step((inputs, _labels(engine, inputs, labels)), (0, 0))
+        engine.foresee([part := (inputs, _labels(engine, inputs, labels))], 1)
+        engine.step(part, (0, 0))
     return survey.report()
 
 

@@ -13,7 +13,7 @@ from suture.runtime.platforms import PLATFORMS
 from tests.support import normal, parse, relative_error, run_onnxruntime
 
 TEXT = """g (float[n, 16] x) => (float[n, 16] logits) {
-    pq = MatMul(x, wq) q = Add(pq, bq)
+    flipped = Transpose(wq) pq = MatMul(x, flipped) q = Add(pq, bq)
     early = Tanh(q)
     turned = Transpose(wk) pk = MatMul(x, turned) k = Add(bk, pk)
     gate = MatMul(x, wg) up = MatMul(x, wu)
