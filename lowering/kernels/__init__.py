@@ -2,11 +2,12 @@
 
 from . import attention, rows
 from .cpu import channels_last, convolution, extremes, products, softmax, winograd
-from .gpu import cudnn_attention
+from .gpu import column_sums, cudnn_attention
 
 __all__ = [
     "attention",
     "channels_last",
+    "column_sums",
     "convolution",
     "cudnn_attention",
     "extremes",
