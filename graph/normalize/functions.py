@@ -23,6 +23,9 @@ MAX_INLINED_NODES = 100_000
 # In nested subgraphs a scope is made from a name that holds the last scope, which would double it at each level.
 _MAX_NAME_LENGTH = 400
 
+# An attribute of the attention kernels in files of version 0.1.0, whose operands differ from today's.
+_OLD_ATTENTION = "guarded"
+
 FunctionKey = tuple[str, str, str]
 
 
@@ -98,7 +101,7 @@ def inline_functions(model: Model, keep: Callable[[str], bool] = lambda kind: Tr
     functions = {
         key: function
         for key, function in local_functions(model).items()
-        if key[0] != SUTURE_DOMAIN or not keep(kind_of(*key[:2]))
+        if key[0] != SUTURE_DOMAIN or not keep(kind_of(*key[:2])) or _OLD_ATTENTION in function.attribute
     }
     if not functions:
         return

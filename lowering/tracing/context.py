@@ -51,6 +51,10 @@ class Target:
         return self.has_cudnn and self.compute_capability >= 8
 
     @property
+    def fused_attention_types(self) -> tuple[str, ...]:
+        return ("bfloat16", "float16") if self.has_cudnn_attention else ()
+
+    @property
     def packs_attention(self) -> bool:
         """Whether attention over several sequences in a row costs less than moving their rows apart for it."""
         return self.platform == "gpu"

@@ -14,7 +14,7 @@ import numpy as np
 from ...graph import Builder, Node, Tensor
 from ...graph.attention import Operands, Settings, attend
 from ...graph.schemas import is_random
-from ...graph.traits import ELEMENTWISE, RESHAPES, is_projection, is_static, sizes, typed
+from ...graph.traits import ELEMENTWISE, RESHAPES, integers, is_projection, is_static, sizes, typed
 from .facts import permutation
 from .masks import Dims
 from .moves import Mover
@@ -41,7 +41,7 @@ class Binner:
     def __init__(self, mover: Mover, packed: dict[Tensor, Tensor]) -> None:
         assert mover.set.bins is not None
         self._mover, self._bins, self._packed = mover, mover.set.bins, packed
-        self._tokens: dict[tuple[Tensor, Places], Tensor] = {}
+        self._tokens: dict[tuple[object, ...], Tensor] = {}
         self._masks: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
         self._attended: set[Tensor] = set()
 
@@ -129,6 +129,10 @@ class Binner:
             axis = node.attrs.get("axis", 0) % len(sizes(x))
             before = tuple(place._replace(axis=place.axis + (place.axis >= axis)) for place in places)
             return [b.Gather(self._of(b, x, before, depth), node.inputs[1], axis=axis + 1)]
+        if node.kind in ("Concat", "Slice", "Split"):
+            return self._parted(b, node, places, depth)
+        if node.kind == "RotaryEmbedding":
+            return self._rotated(b, node, places, depth)
         if node.kind == "Expand":
             return [b.Expand(self._operand(b, x, dims, places, depth), [1, *_packed_dims(dims, places)[1:]])]
         if node.kind in ELEMENTWISE:
@@ -142,6 +146,37 @@ class Binner:
             operands[position] = self._operand(b, node.inputs[position], dims, places, depth)
         return on_rows(b, node, operands, lambda: self._mover.is_used(b, len(dims) + 1))
 
+    def _parted(self, b: Builder, node: Node, places: Places, depth: int) -> Sequence[Tensor] | None:
+        rank = len(sizes(node.outputs[0]))
+        axes = [
+            axis % rank for axis in (integers(node, 3) or [] if node.kind == "Slice" else [node.attrs.get("axis", 0)])
+        ]
+        if not axes or any(place.axis in axes for place in places):
+            return None
+        operands, attrs = node.operands, dict(node.attrs)
+        for position in range(len(operands) if node.kind == "Concat" else 1):
+            operands[position] = self._of(b, node.inputs[position], places, depth)
+        if node.kind == "Slice":
+            operands[3] = b.constant([axis + 1 for axis in axes], node.inputs[1].dtype)
+        else:
+            attrs["axis"] = axes[0] + 1
+        return b.node(node.op, operands, len(node.outputs), **attrs)
+
+    def _rotated(self, b: Builder, node: Node, places: Places, depth: int) -> Sequence[Tensor] | None:
+        """Each slot becomes an example of one token."""
+        x, *tables = node.operands
+        dims, of_tables = sizes(node.outputs[0]), (_Place(0, 1, places[0].size), _Place(1, 1, places[1].size))
+        if x is None or places != (of_tables[0], of_tables[1]._replace(axis=len(dims) - 2)):
+            return None
+        if (dims[0], dims[-2]) != (self._bins.examples, self._bins.length):
+            return None
+        for position in [2] if len(tables) > 2 else [0, 1]:
+            table = node.inputs[position + 1]
+            full = (dims[0], dims[-2], *sizes(table)[2:])
+            tables[position] = b.Squeeze(self._spread(b, table, full, of_tables), [1])
+        rows = b.Squeeze(self._of(b, x, places, depth), [1])
+        return [b.Unsqueeze(b.RotaryEmbedding(rows, *tables, **node.attrs), [1])]
+
     def _operand(self, b: Builder, tensor: Tensor, result: Dims, places: Places, depth: int) -> Tensor:
         """The packed form of what is broadcast to a result. One that is the same for all tokens stays as it is."""
         dims = (1,) * (len(result) - len(sizes(tensor))) + sizes(tensor)
@@ -150,8 +185,11 @@ class Binner:
         full = tuple(result[axis] if any(p.axis == axis for p in places) else size for axis, size in enumerate(dims))
         if full == sizes(tensor):
             return self._of(b, tensor, places, depth)
-        if (key := (tensor, (*places, _Place(len(full), math.prod(full), 0)))) not in self._tokens:
-            self._tokens[key] = self._gathered(b, b.Expand(tensor, full), full, places)
+        return self._spread(b, tensor, full, places)
+
+    def _spread(self, b: Builder, tensor: Tensor, dims: Dims, places: Places) -> Tensor:
+        if (key := (tensor, dims, places)) not in self._tokens:
+            self._tokens[key] = self._gathered(b, b.Expand(tensor, dims), dims, places)
         return self._tokens[key]
 
     def _gathered(self, b: Builder, tensor: Tensor, dims: Dims, places: Places) -> Tensor:

@@ -1,5 +1,6 @@
 """Cuts the dead tail off an attention's queries and keys, and off whatever makes its bias."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +16,10 @@ _MAX_DEPTH = 32
 
 
 class Cropper:
-    """Layers that share a mask or a bias share its short form too."""
+    """Layers that share a mask or a bias share its short form too. `columns` is the plan's."""
 
-    def __init__(self) -> None:
+    def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
+        self._columns = columns
         self._cuts: dict[tuple[Tensor, int, int], Tensor] = {}
         self._masks: dict[Tensor, Tensor] = {}
 
@@ -32,8 +34,7 @@ class Cropper:
         else:
             lengths = None if form.window else typed(b.Min(lengths, np.int32(form.keys)), sizes(x.q)[:1])
             short = Operands(q, k, v, lengths=lengths)
-            guard = "empty" if form.window and form.keys < form.queries else None
-            settings = replace(settings, causal=form.band and 1, window=form.window, guard=guard)
+            settings = replace(settings, causal=form.band and 1, window=form.window, guard=None)
         y, missing = attend(b, short, settings), sizes(x.q)[2] - form.queries
         return b.Pad(y, [0, missing], None, [2]) if missing else y
 
@@ -67,12 +68,21 @@ class Cropper:
         if node.kind in ELEMENTWISE and not is_random(node.kind):
             operands = [tensor and cut(k, rows, columns) for k, tensor in enumerate(node.operands)]
             return b.node(node.op, operands, **node.attrs)[0]
+        if node.kind == "Expand":
+            return b.Expand(cut(0, rows, columns), dims)
         if not node.inputs or len(first := sizes(node.inputs[0])) < 2:
             return None
         if node.kind in RESHAPES and first[-2:] == sizes(node.outputs[0])[-2:]:
             return b.Reshape(cut(0, rows, columns), dims)
         if node.kind == "Transpose" and permutation(node)[-2:] == (rank - 1, rank - 2):
             return b.Transpose(cut(0, columns, rows), **node.attrs)
+        product, taken = node.inputs[0].producer, self._columns.get(node.outputs[0].name)
+        if taken is not None and product is not None and product.kind == "MatMul":
+            # Short sequences use few of a table's relative positions.
+            taken, (left, right) = taken[..., :rows, :columns] % first[-1], product.inputs
+            used = b.Slice(right, [int(taken.min())], [int(taken.max()) + 1], [-1])
+            scores = b.MatMul(self._cut(b, left, rows, sizes(left)[-1], depth), used)
+            return b.GatherElements(scores, b.Expand((taken - taken.min()).astype(np.int32), dims), axis=-1)
         if node.kind == "GatherElements" and node.attrs.get("axis", 0) in (-1, rank - 1):
             return b.GatherElements(cut(0, rows, first[-1]), cut(1, rows, columns), axis=-1)
         if node.kind == "MatMul" and len(sizes(node.inputs[1])) > 1:

@@ -49,7 +49,7 @@ class _Eliminator:
         self._movers = {n: Mover(each, arrays["rows", n], arrays["slots", n]) for n, each in plan.sets.items()}
         self._packed: dict[int, dict[Tensor, Tensor]] = {number: {} for number in plan.sets}
         self._binners = {n: Binner(mover, self._packed[n]) for n, mover in self._movers.items() if mover.set.bins}
-        self._cropper = Cropper()
+        self._cropper = Cropper(plan.columns)
 
     def replace(self, b: Builder, node: Node) -> Tensor | list[Tensor | None] | None:
         name = node.outputs[0].name

@@ -1,5 +1,6 @@
 """What can be known before a batch runs: the tensors that follow from its inputs alone, and exact zeros."""
 
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -67,16 +68,26 @@ class Facts:
             return do.moved(x, masks.reshaped, sizes(node.inputs[0]), dims)
         if node.kind == "Transpose":
             return do.moved(x, masks.transposed, permutation(node))
-        if node.kind == "CastLike" and tensor.dtype != node.inputs[0].dtype:
-            return do.map(do.once(tensor.dtype, lambda: lambda x: x.astype(tensor.dtype)), x)
         if (same := self._copied(node, operands)) is not None:
             return do.moved(same, masks.with_rank, len(dims))
+        if node.kind == "CastLike" or (node.kind == "Cast" and _is_exact(node.inputs[0].dtype, tensor.dtype)):
+            return do.map(do.once(tensor.dtype, lambda: operator.methodcaller("astype", tensor.dtype)), x)
         if node.kind in ELEMENTWISE and all(operands):
             return do.map(self._rule(node, tensor, None), *map(self._values.__getitem__, node.inputs))
         whole = self._rule(node, tensor, tuple(each.dims for each in node.inputs))
         are_set = all(each is None or isinstance(each, Fixed) for each in operands[1:])
         if node.kind in _MOVES and are_set:
             return do.moved(x, _moved, whole, *operands[1:])
+        if node.kind == "Pad" and are_set and node.attrs.get("mode", "constant") == "constant":
+            pads, filling, axes = (*operands[1:], None, None)[:3]
+            settings = (pads, None, axes) if axes else (pads,)
+            is_own, filling = (
+                do.fixed(_moved(np.ones((), bool), whole, *settings)),
+                filling or do.fixed(np.zeros((), tensor.dtype)),
+            )
+            return do.map(
+                np.where, is_own, do.moved(x, _moved, whole, *settings), do.moved(filling, masks.with_rank, 0)
+            )
         if node.kind == "Trilu" and are_set:
             triangle = _moved(
                 np.ones((), bool),
@@ -198,6 +209,11 @@ def permutation(transpose: Node) -> tuple[int, ...]:
 
 def _moved(x: np.ndarray, rule: Function, *settings: Fact | None) -> np.ndarray:
     return rule(x, *(each.values if isinstance(each, Fixed) else None for each in settings))
+
+
+def _is_exact(old: np.dtype, new: np.dtype) -> bool:
+    """Whether NumPy's own conversion is ONNX's, which spares a batch the many calls of the rule."""
+    return old.kind in "biu" and new in (bool, np.int32, np.int64, np.float32)
 
 
 def _is_scores(tensor: Tensor) -> bool:

@@ -30,12 +30,12 @@ class Hardware:
 
     Attributes:
         lays_side_by_side: Whether attention over bins of several sequences costs less than moving their rows does.
-        takes_lengths: Whether attention in 16 bits is faster with lengths than with a mask.
+        fused_types: The dtypes in which attention is one kernel, which is faster with lengths than with a mask.
         devices: Over how many a batch is split.
     """
 
     lays_side_by_side: bool = False
-    takes_lengths: bool = False
+    fused_types: tuple[str, ...] = ()
     devices: int = 1
 
 
@@ -60,6 +60,7 @@ class Groups:
         lengths: The live positions of all the attentions with so many examples and positions, where that varies.
         plain: The live queries under each mask that lengths could replace.
         guards: The live elements of each operand that a stand-in could take to NaN.
+        columns: As in a plan.
     """
 
     def __init__(self, model: Model, liveness: Liveness, hardware: Hardware) -> None:
@@ -83,7 +84,24 @@ class Groups:
                     self.lengths[extent(tensor)] = self._do.union(self.lengths.get(extent(tensor), NONE), live)
             if each.visibility and (each in self.binned or self.takes_lengths(each)):
                 self.plain[each.visibility] = self._do.union(self.plain.get(each.visibility, NONE), each.queries)
+        fixed = ((node, self._fixed_columns(node)) for node in model.graph.nodes)
+        self.columns = {node.outputs[0].name: taken for node, taken in fixed if taken is not None}
         self.guards = {node: fact for node in model.graph.nodes if (fact := self._guard(node))}
+
+    def _fixed_columns(self, node: Node) -> np.ndarray | None:
+        facts = self._liveness.facts
+        if node.kind != "GatherElements" or node.inputs[1] not in facts.known or not is_static(node):
+            return None
+        product, dims = node.inputs[0].producer, sizes(node.inputs[0])
+        if node.attrs.get("axis", 0) not in (-1, len(dims) - 1) or product is None or product.kind != "MatMul":
+            return None
+        taken = facts.value(node.inputs[1])
+        is_valid = isinstance(taken, Fixed) and -dims[-1] <= taken.values.min() <= taken.values.max() < dims[-1]
+        return (
+            taken.values
+            if isinstance(taken, Fixed) and is_valid and all((t.rank or 0) > 2 for t in product.inputs)
+            else None
+        )
 
     def _is_rowwise(self, node: Node) -> bool:
         return (
@@ -148,12 +166,11 @@ class Groups:
     def takes_lengths(self, attention: Attention) -> bool:
         x, visibility = Operands(*attention.node.operands), attention.visibility
         return (
-            self._hardware.takes_lengths
+            x.q.dtype.name in self._hardware.fused_types
             and _may_be_plain(attention)
             and visibility is not None
             and (visibility.band is None or visibility.band.high == 0)
             and bool(x.mask and not x.training and not attention.node.attrs.get("softcap"))
-            and x.q.dtype.itemsize == 2
             and sizes(x.q)[2] > 1
         )
 

@@ -4,6 +4,7 @@ A dead element may hold any finite value. An op with no rule here keeps all its 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from ...graph import Model, Node, Tensor
 from ...graph.attention import ATTENTION, Operands, Settings
+from ...graph.ir import is_fixed
 from ...graph.traits import (
     ELEMENTWISE,
     LOSSES,
@@ -76,7 +78,11 @@ class Liveness:
         rule = _RULES.get(node.kind)
         has_more = node.kind != "Split" and any(tensor in self.live for tensor in node.outputs[1:])
         # No stand-in for a dead row would keep the last of these finite.
-        if rule is None or not is_static(node) or has_more or _divides_by_a_variance(node):
+        has_sizes = all(is_fixed(tensor.dims) for tensor in (*node.inputs, *node.outputs) if tensor.name)
+        if has_sizes and not any(math.prod(sizes(tensor)) for tensor in node.outputs if tensor.name):
+            return  # as for the part of a head that a rotary embedding leaves as it is
+        is_clear = has_sizes if node.kind in ("Concat", "Split") else is_static(node)
+        if rule is None or not is_clear or has_more or _divides_by_a_variance(node):
             self.live |= dict.fromkeys(node.reads(), ALL)
             return
         for position, tensor in enumerate(node.inputs):

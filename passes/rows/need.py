@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # How much the longest of a batch's sequences varies, for each unit by which one of them does.
 _SPREAD_OF_LONGEST = 0.55
+_SLOTS_FOR_A_ROW = 1.05
 
 
 class Need:
@@ -50,7 +51,7 @@ class Need:
         self._starts: dict[int, list[int]] = {}
         sizes = [found.size or 1 for found in self._found]
         for number, bins in planner.bins.items():
-            self._counts[number] = counts = rows[number].reshape(bins.examples, -1).sum(1)
+            self._counts[number] = counts = rows[number].reshape(bins.examples, -1).sum(1, dtype=np.int32)
             self._starts[number], count = _fill(counts, bins)
             sizes.append(min(max(count, 1) * bins.width, rows[number].size))
         sizes += [int(ends.max()) or 1 for ends in self._ends]
@@ -65,10 +66,11 @@ class Need:
             _spread(live.reshape(examples, -1).sum(1)) * math.sqrt(examples) if live.size % examples == 0 else 0
             for live in self._rows
         ]
-        spreads += [spreads[number] for number in self._counts]
-        spreads += [_spread(ends) * _SPREAD_OF_LONGEST for ends in self._ends]
-        wanted = [math.ceil(size + deviations * spread) for size, spread in zip(self.sizes, [*spreads, 0])]
-        return self._planner.rounded(wanted)
+        wanted = [size + deviations * spread for size, spread in zip(self.sizes, spreads)]
+        # Bins have room to spare already, the more so the fewer they are.
+        wanted += [wanted[number] * _SLOTS_FOR_A_ROW if deviations else 0 for number in self._counts]
+        wanted += [ends.max() + deviations * _spread(ends) * _SPREAD_OF_LONGEST for ends in self._ends]
+        return self._planner.rounded([max(size, math.ceil(each)) for size, each in zip(self.sizes, [*wanted, 0])])
 
     def feed(self, capacities: Sequence[int]) -> dict[str, np.ndarray]:
         """The inputs that the graph for these capacities adds."""

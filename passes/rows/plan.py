@@ -59,6 +59,7 @@ class Plan:
         nodes: The set on whose rows each packed node runs.
         guarded: For a node that a dead element could take to NaN, the array that tells the live ones.
         arrays: The shape of each array that a batch feeds, by its kind and number.
+        columns: The indices of each GatherElements that takes fixed columns of a product of two stacks.
         devices: The feed has a row for each, so that a split of it splits every array evenly.
     """
 
@@ -67,6 +68,7 @@ class Plan:
     attentions: Mapping[str, AttentionForm]
     guarded: Mapping[str, int]
     arrays: Mapping[tuple[str, int], Dims]
+    columns: Mapping[str, np.ndarray]
     devices: int
 
 

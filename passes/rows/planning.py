@@ -21,8 +21,8 @@ from .rowwise import row_count, row_operands, rows_of
 
 _STEPS_IN_A_DOUBLING = 16
 _TILE = 8
-# Unpacking the rows for each attention costs as much as having this many times more of them.
-_UNPACKING = 1.25
+# Unpacking the rows for each attention costs as much as this share more of them, and its launches as much as these.
+_UNPACKING_SHARE, _UNPACKING_ROWS = 0.25, 128
 # The share of an attention's time that is left when lengths stand for its mask, and when causality does too.
 _WITH_LENGTHS, _WITH_CAUSALITY = 0.75, 0.5
 _MAX_REMEMBERED = 256
@@ -112,7 +112,9 @@ class RowPlanner:
         for number, (rows, capacity) in enumerate(zip(self._groups.sets, capacities)):
             bins = self.bins.get(number)
             slots = -(-of_bins[number] // bins.width) * bins.width if bins else rows.total
-            is_cheaper = self._devices > 1 or slots <= _UNPACKING * capacity
+            is_cheaper = self._devices > 1 or slots <= capacity * (1 + _UNPACKING_SHARE) + min(
+                _UNPACKING_ROWS, capacity
+            )
             if slots < rows.total and self._is_plain(capacities) and is_cheaper:
                 sets[number] = RowSet(rows.total, slots, bins)
             elif capacity < rows.total and not (bins and self._devices > 1):
@@ -136,6 +138,7 @@ class RowPlanner:
                 for live, own in zip((each.queries, each.keys), extents)
             )
             if visibility and self._is_plain(capacities) and groups.takes_lengths(each):
+                keys = queries if visibility.band else keys  # a fused kernel wants a causal table square
                 yield each, AttentionForm(queries, keys, masks.index(visibility), visibility.band, visibility.window)
             elif (queries, keys) != (extents[0][1], extents[1][1]):
                 yield each, AttentionForm(queries, keys)
@@ -158,7 +161,9 @@ class RowPlanner:
             if form.lengths is not None and form.window is None:
                 arrays["lengths", form.lengths] = sizes(node.inputs[0])[:1]
         arrays |= {("live", number): self._guards[number].shape for number in guarded.values()}
-        plan = Plan(sets, _by_name(nodes), _by_name(forms), _by_name(guarded), arrays, self._devices)
+        plan = Plan(
+            sets, _by_name(nodes), _by_name(forms), _by_name(guarded), arrays, self._groups.columns, self._devices
+        )
         return plan, Feed(plan)
 
     def _assign(

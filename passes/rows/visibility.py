@@ -34,20 +34,20 @@ class _Sight(NamedTuple):
     """A batch's mask, for each kind of query. The first three are [batch, kinds, keys].
 
     Attributes:
+        inside: The mask within the band, where it is highest among the heads.
+        outside: The same outside the band, or None if there is no band.
         seen: The keys that are not blocked within the band.
-        leaked: Those that are not blocked outside it.
-        possible: Those that are not at -inf, which a query may weigh if it is blind.
-        is_blind: [batch, queries]; whether every key of a query may be blocked.
-        kinds: Indexes the first two axes of the above, to give [batch, queries]. None if there is one kind.
-        lengths: [batch, kinds]; how many keys the mask shows, if it only hides the rest, and otherwise -1.
+        leaks: Whether some are not blocked outside it.
+        is_blind: [batch, queries]; whether every key of a query may be blocked. None if that is so for none.
+        kinds: Indexes the first two axes of the first three, to give [batch, queries]. None if there is one kind.
     """
 
+    inside: np.ndarray
+    outside: np.ndarray | None
     seen: np.ndarray
-    leaked: np.ndarray
-    possible: np.ndarray
-    is_blind: np.ndarray
+    leaks: bool
+    is_blind: np.ndarray | None
     kinds: Any
-    lengths: np.ndarray
 
 
 class Visibility:
@@ -77,11 +77,11 @@ class Visibility:
         self._cases = [np.array(values).reshape(-1, 1, 1, 1, 1) for values in zip(*cases)]
         self._evaluate = Routine([mask], given=[*rest, *planes])
         self._zeros = np.zeros((1, batch, 1, 1, keys), np.float32)
-        self._keys, self._queries = np.arange(keys), np.arange(queries)
+        self._keys, self._queries = np.arange(keys, dtype=np.int32), np.arange(queries)
         trusted = Band(0, 0) if trusts_only_own_key and keys == queries else self.band
         low, high = trusted or (-queries, keys)
         self._first, self._end = (np.clip(self._queries + by, 0, keys) for by in (low, high + 1))
-        self._is_banded = trusted is not None
+        self._all_see_the_first_key = not self._first.any() and self._end.all()
         self._sight = do.call(self._look, *rest, shape=None)
         self._tags = mask.tags | {KEYS}
         self._found: list[tuple[Live, Live]] = []
@@ -115,23 +115,23 @@ class Visibility:
             kinds = slice(None), self._queries
         elif self._of_queries:
             kinds = np.arange(self._dims[0])[:, None], self._sort_queries(values)
-        table = self._evaluate(*values, *self._cases)[0] + self._zeros
-        highest = table[:, :, 0] if table.shape[2] == 1 else table.max(2)
-        lowest = highest[0] if table.shape[2] == 1 else table[0].min(1)
-        outside = highest[1:].max(0, initial=-np.inf)
-        seen, leaked, anchors = ~(highest[0] < -BLOCKING_GAP), ~(outside < -BLOCKING_GAP), lowest > _ANCHOR
-        if self._is_banded:
-            before = np.zeros((*anchors.shape[:2], anchors.shape[2] + 1), np.int32)
-            np.add.accumulate(anchors, 2, np.int32, before[:, :, 1:])
-            at = kinds or (slice(None), 0)
-            is_blind = before[(*at, self._first)] >= before[(*at, self._end)]
-        else:
-            is_blind = ~anchors.any(2)[kinds or ...]
-        is_shown = highest[0] == 0
-        counts = is_shown.sum(2)
-        is_odd = (is_shown != (self._keys < counts[:, :, None])) | (seen != is_shown) | leaked
-        possible = (highest[0] != -np.inf) | (outside != -np.inf)
-        return _Sight(seen, leaked, possible, is_blind, kinds, np.where(is_odd.any(2), -1, counts))
+        table = self._evaluate(*values, *self._cases)[0]
+        table = table.reshape(-1, *table.shape[-4:])
+        if table.shape[1::3] != self._zeros.shape[1::3] or table.dtype != np.float32:
+            table = table + self._zeros
+        highest, lowest = (table[:, :, 0], table[0, :, 0]) if table.shape[2] == 1 else (table.max(2), table[0].min(1))
+        outside = None if len(table) == 1 else highest[1] if len(table) == 2 else highest[1:].max(0)
+        leaks = outside is not None and not outside.max() < -BLOCKING_GAP
+        seen = ~(highest[0] < -BLOCKING_GAP)  # NaN is seen
+        return _Sight(highest[0], outside, seen, leaks, self._blind(lowest > _ANCHOR, kinds), kinds)
+
+    def _blind(self, anchors: np.ndarray, kinds: Any) -> np.ndarray | None:
+        if self._all_see_the_first_key and anchors[:, :, 0].all():
+            return None
+        before = np.zeros((*anchors.shape[:2], anchors.shape[2] + 1), np.int32)
+        np.add.accumulate(anchors, 2, np.int32, before[:, :, 1:])
+        at = kinds or (slice(None), 0)
+        return before[(*at, self._first)] >= before[(*at, self._end)]
 
     def _sort_queries(self, leaves: list[np.ndarray]) -> np.ndarray:
         """The kind of each query. The leaves that follow the queries are given one entry for each kind instead."""
@@ -148,19 +148,24 @@ class Visibility:
     def _reach(self, sight: _Sight, live: np.ndarray) -> np.ndarray:
         batch, _, count, length = self._dims
         queries = live[:, 0, :, 0] | np.zeros((batch, count), bool)
+        # Keys that are queries too see no more than the query that saw them, unless they differ from it.
+        is_closed = count > length or (sight.kinds is None and sight.is_blind is None and not sight.leaks)
         while True:
             keys = self._reached(sight, queries)
-            if count > length or not (added := keys[:, length - count :] > queries).any():
+            if is_closed or not (added := keys[:, length - count :] > queries).any():
                 return keys[:, None, :, None]
             queries = queries | added
 
     def _reached(self, sight: _Sight, queries: np.ndarray) -> np.ndarray:
-        seen = sight.seen
+        keys = sight.seen
         if self.band and self.band.high <= self._dims[3] - self._dims[2]:
-            last = self._queries[-1] - queries[:, ::-1].argmax(1)
-            seen = seen & (self._keys <= last[:, None, None] + self.band.high)
-        blind = (queries & sight.is_blind).any(1)
-        keys = seen | sight.leaked | (sight.possible & blind[:, None, None])
+            last = self._dims[2] - 1 + self.band.high - queries[:, ::-1].argmax(1)
+            keys = keys & (self._keys <= last.astype(np.int32)[:, None, None])
+        if sight.outside is not None and sight.leaks:
+            keys = keys | ~(sight.outside < -BLOCKING_GAP)
+        if sight.is_blind is not None:  # such a query may weigh any key that is not at -inf
+            highest = sight.inside if sight.outside is None else np.maximum(sight.inside, sight.outside)
+            keys = keys | ((highest != -np.inf) & (queries & sight.is_blind).any(1)[:, None, None])
         if sight.kinds is None:
             return keys[:, 0] & queries.any(1, keepdims=True)
         is_asked = np.zeros(keys.shape[:2], bool)
@@ -168,16 +173,19 @@ class Visibility:
         return (keys & is_asked[:, :, None]).any(1)
 
     def _lengths(self, sight: _Sight, live: np.ndarray) -> np.ndarray:
-        queries, own = live[:, 0, :, 0], sight.lengths[sight.kinds or ...]
-        if sight.kinds is None and not self.window:
-            return np.where(
-                (queries & sight.is_blind).any(1) | (queries.any(1) & (own[:, 0] < 1)), -1, np.maximum(own[:, 0], 0)
-            )
-        lengths = np.where(queries, own, 0).max(1)
-        is_odd = (own != lengths[:, None]) | sight.is_blind
+        queries, is_shown = live[:, 0, :, 0], sight.inside == 0
+        own = is_shown.sum(2, dtype=np.int32)
+        is_odd = (is_shown != (self._keys < own[:, :, None])) | (sight.seen != is_shown)
+        if sight.outside is not None and sight.leaks:
+            is_odd |= ~(sight.outside < -BLOCKING_GAP)
+        if sight.kinds is None and sight.is_blind is None and not self.window and not is_odd.any():
+            return own[:, 0]
+        own = np.where(is_odd.any(2), -1, own)[sight.kinds or ...]
+        lengths = np.where(queries, own, 0).max(1, initial=0)
+        is_unfit = (own != lengths[:, None]) | (False if sight.is_blind is None else sight.is_blind)
         if self.window:  # which then stands in for the lengths
-            is_odd = is_odd | (self._queries >= own)
-        return np.where((queries & is_odd).any(1), -1, lengths)
+            is_unfit = is_unfit | (self._queries >= own)
+        return np.where((queries & is_unfit).any(1), -1, lengths)
 
 
 def _leaves(mask: Fact) -> list[Fact]:

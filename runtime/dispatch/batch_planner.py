@@ -14,19 +14,19 @@ from ...lowering.tracing.interpreter import Interpreter
 from ...passes import FuseAttention, Pass, Pipeline
 from ...passes.rows import EliminateDeadRows, Hardware, Need, RowPlanner
 
-_RAISING = FuseAttention(dropout=True)
-
 
 class BatchPlanner(RowPlanner):
     """For a static model. Any capacities between a batch's `need(inputs).sizes` and `limits` serve it exactly.
 
     Args:
         devices: Over how many a batch is split.
+        recomputes: Whether `Recompute` follows, which could not repeat a dropout inside the attention op.
     """
 
-    def __init__(self, model: Model, target: Target = Target(), devices: int = 1) -> None:  # noqa: B008
-        raised = Pipeline([_RAISING]).run(model)
-        hardware = Hardware(target.packs_attention or devices > 1, target.has_cudnn_attention, devices)
+    def __init__(self, model: Model, target: Target = Target(), devices: int = 1, recomputes: bool = False) -> None:  # noqa: B008
+        self._raising = FuseAttention(dropout=not recomputes)
+        raised = Pipeline([self._raising]).run(model)
+        hardware = Hardware(target.packs_attention or devices > 1, target.fused_attention_types, devices)
         with on_host():
             super().__init__(raised, Interpreter(raised).host_function, hardware)
 
@@ -46,4 +46,4 @@ class BatchPlanner(RowPlanner):
     def passes(self, capacities: Sequence[int]) -> list[Pass]:
         """The passes that pack the static model to these capacities."""
         layout = self.layout(capacities)
-        return [] if layout is None else [_RAISING, EliminateDeadRows(layout[0])]
+        return [] if layout is None else [self._raising, EliminateDeadRows(layout[0])]

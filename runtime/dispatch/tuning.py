@@ -16,7 +16,7 @@ from ...graph.gc_pause import collector_paused
 from ...graph.traits import flops, is_heavy, is_static
 from ...lowering import Program
 from ...lowering.specialize.static import Specialized, specialize
-from ...passes import Gradient, Pipeline
+from ...passes import Gradient, Pipeline, Recompute
 from ...passes.streams.by_default import AssignStreamsIfWide
 from ..cache import Cache
 from ..compile.compiler import MAX_EXECUTABLES, Compiler
@@ -126,7 +126,9 @@ class Tuned:
         work = sum(flops(node) for node in static.model.graph.nodes if is_static(node))
         self.seconds = work * tuner.seconds_per_flop
         self._packing_flops = max(tuner.platform.packing_flops, _PACKING_SHARE * work)
-        planner = BatchPlanner(static.model, tuner.target, tuner.devices) if work > self._packing_flops else None
+        recomputes = any(isinstance(each, Recompute) for each in tuner.finish)
+        may_pack = work > self._packing_flops
+        planner = BatchPlanner(static.model, tuner.target, tuner.devices, recomputes) if may_pack else None
         self._planner = planner if planner and planner.limits else None
         self._limits: Sizes = self._planner.limits if self._planner else ()
         shapes = [tensor.shape for tensor in static.model.required_inputs]

@@ -105,6 +105,22 @@ def test_what_only_looks_like_attention_is_left(form):
     assert "Softmax" in op_types(Pipeline([FuseAttention()]).run(attention_model(NOT_ATTENTION[form])))
 
 
+def test_a_kernel_that_version_0_1_stored_keeps_its_meaning():
+    model = parse(
+        """g (float[2,3,4,8] q, float[2,3,6,8] k, float[2,3,6,8] v) => (float[2,3,4,8] y) {
+            y = suture.FusedAttention<guarded=0>(q, k, v, scale)
+        }
+        <domain: "suture", opset_import: ["": 21]>
+        FusedAttention <guarded> (q, k, v, scale) => (y) {
+            qs = Mul(q, scale) kt = Transpose<perm=[0,1,3,2]>(k) s = MatMul(qs, kt) p = Softmax(s) y = MatMul(p, v)
+        }""",
+        imports=', "suture": 1',
+        scale=np.float32(0.6),
+    )
+    feed = {name: value for name, value in batch(has_empty_row=False).items() if name in ("q", "k", "v")}
+    assert_same_outputs(suture.compile(model)(feed), run_onnxruntime(model, feed), atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 @pytest.mark.parametrize(("name", "layers"), [("minilm", 6), ("distilgpt2", 6)])

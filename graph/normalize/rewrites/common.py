@@ -46,8 +46,9 @@ def join(b: Builder, *sizes: Operand) -> Tensor:
 
 
 def split_heads(b: Builder, x: Tensor, heads: int) -> Tensor:
-    """[batch, sequence, heads * size] as [batch, heads, sequence, size]."""
-    return b.Transpose(b.Reshape(x, join(b, [0, 0, heads], b.Div(size_of(b, x, 2), heads))), perm=[0, 2, 1, 3])
+    """[batch, sequence, heads * size] as [batch, heads, sequence, size]. The sequence may be empty."""
+    shape = join(b, b.Shape(x, end=2), [heads], b.Div(size_of(b, x, 2), heads))
+    return b.Transpose(b.Reshape(x, shape, allowzero=1), perm=[0, 2, 1, 3])
 
 
 def merge_heads(b: Builder, x: Tensor) -> Tensor:

@@ -50,5 +50,5 @@ def rotate(
         first, second = b.Slice(x, [0], half, [3]), b.Slice(x, half, width, [3])
     turned = [b.Sub(b.Mul(first, cos), b.Mul(second, sin)), b.Add(b.Mul(second, cos), b.Mul(first, sin))]
     if interleaved:
-        turned = [b.Reshape(b.Concat(*(b.Unsqueeze(part, [4]) for part in turned), axis=4), [0, 0, 0, -1])]
+        turned = [b.Reshape(b.Concat(*(b.Unsqueeze(part, [4]) for part in turned), axis=4), join(b, [0, 0, 0], width))]
     return b.Concat(*turned, b.Slice(x, width, [_END], [3]), axis=3)

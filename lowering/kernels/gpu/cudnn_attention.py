@@ -23,9 +23,8 @@ _MAX_HEAD_SIZE = 128  # Hopper takes 256, but earlier cards do not
 def _suits(x: Operands, settings: Settings, is_training: bool) -> bool:
     (*_, queries, size), keys = x.q.shape, x.k.shape[2]
     return (
-        current().target.has_cudnn_attention
+        x.q.dtype.name in current().target.fused_attention_types
         and x.q.dtype == x.v.dtype
-        and x.q.dtype.name in ("float16", "bfloat16")
         and size == x.v.shape[-1] <= _MAX_HEAD_SIZE
         and size % 8 == 0
         and x.q.size > 0
@@ -45,9 +44,7 @@ def _forward_suits(*operands: Array, **attrs: Any) -> bool:
     node = current().node
     readers = {reader.kind for tensor in node.outputs[1:] for reader in tensor.outputs}
     is_training = is_differentiated(node)
-    return _suits(Operands(*operands), Settings(**attrs), is_training) and (
-        not is_training or readers == {f"{ATTENTION}Grad"}
-    )
+    return _suits(Operands(*operands), Settings(**attrs), is_training) and readers <= {f"{ATTENTION}Grad"}
 
 
 def _backward_suits(dy: Array, weights: Array, *operands: Array, **attrs: Any) -> bool:
@@ -55,11 +52,13 @@ def _backward_suits(dy: Array, weights: Array, *operands: Array, **attrs: Any) -
 
 
 @lowers(ATTENTION, platform="gpu", when=_forward_suits)
-def forward(*operands: Array, node: Node, **attrs: Any) -> tuple[Array, ...]:
+def forward(*operands: Array, node: Node, interpreter: Any, **attrs: Any) -> tuple[Array, ...]:
     x = kept_apart(Operands(*operands), node, bounds_keys=True)
     attend = _attention(x, Settings(**attrs))
     if not is_differentiated(node):
         return (attend(x.q, x.k, x.v),)
+    if not any(tensor.outputs for tensor in node.outputs[1:]):  # the gradient reads a recomputed copy's weights
+        return attend(x.q, x.k, x.v), *interpreter.lower_body(node, operands)[1:]
     unread = jnp.full((*x.q.shape[:3], x.k.shape[2]), np.nan, x.v.dtype)
     # The backward node traces the same call, and XLA merges the two only if both keep the residuals.
     return jax.vjp(attend, x.q, x.k, x.v)[0], unread, unread

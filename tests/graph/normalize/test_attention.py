@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 import suture
+from suture.graph import Builder
+from suture.graph.attention import ATTENTION, Operands
 from tests.graph.normalize.cases import assert_matches, codes, one_node
-from tests.support import normal, run_onnxruntime
+from tests.passes.rows.support import GPU_FOR_LONG, Packed
+from tests.support import assert_same_outputs, normal, run_onnxruntime
 
 X, WEIGHTS, BIAS = normal(2, 5, 8), normal(8, 24) / 3, normal(24)
 MASK = np.array([[1, 1, 0, 1, 1], [0, 1, 1, 1, 0]], np.int32)
@@ -69,9 +72,10 @@ def test_packed_inputs_equal_separate_ones():
     assert_matches(*one_node("MultiHeadAttention", [q, packed[:, :, :, 1:]], num_heads=2), expected)
 
 
-def grouped(count, past, ends, total, packed=False, extra=(), **attrs):
+def grouped(count, past, ends, total, packed=False, shared=False, extra=(), **attrs):
     batch = len(ends)
     parts = [normal(batch, count, heads * 16, seed=k) for k, heads in enumerate((4, 2, 2))]
+    parts = [parts[0], parts[1][:, :0], parts[2][:, :0]] if shared else parts
     parts = [np.concatenate(parts, 2), None, None] if packed else parts
     cache = [None if past is None else normal(batch, 2, past, 16, seed=k) for k in range(2)]
     angles = [f(normal(32, 8)) if attrs.get("do_rotary") else None for f in (np.cos, np.sin)]
@@ -90,6 +94,10 @@ def grouped(count, past, ends, total, packed=False, extra=(), **attrs):
         grouped(1, 6, [7, 7], 7, do_rotary=1, extra=[np.array([[9], [2]]), normal(2, 1, 1, 7), normal(4)]),
         grouped(3, 0, [3, 3], 3, do_rotary=1, extra=[np.array([[4, 9, 2], [0, 0, 1]])]),
         grouped(3, 0, [3, 2], 3, causal=0),
+        grouped(3, 4, [7], 7, local_window_size=0, softcap=-2.0),
+        grouped(3, 4, [7], 7, softcap=-2.0),
+        grouped(1, 4, [4], 4, shared=True),
+        grouped(4, 4, [4], 4, shared=True, do_rotary=1),
     ],
     ids=[
         "no cache",
@@ -100,10 +108,51 @@ def grouped(count, past, ends, total, packed=False, extra=(), **attrs):
         "positions, bias and sink",
         "prompt positions",
         "not causal",
+        "empty window",
+        "negative cap",
+        "shared cache, step",
+        "shared cache, prompt",
     ],
 )
 def test_group_query_attention(case):
     assert_matches(*case)
+
+
+@pytest.mark.parametrize("op", ["MultiHeadAttention", "GroupQueryAttention"])
+def test_float16_scores_do_not_overflow_before_their_scale(op):
+    q, k, v = (
+        x.astype(np.float16) for x in (normal(1, 3, 64) + 34, normal(1, 3, 64, seed=1) / 100 + 34, normal(1, 3, 64))
+    )
+    rest = [None, None, ints(2), np.int32(3)] if op == "GroupQueryAttention" else []
+    groups = {"kv_num_heads": 1} if rest else {}
+    model, feed = one_node(op, [q, k, v, *rest], 3 if rest else 1, num_heads=1, **groups)
+    assert_matches(model, feed, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("case", "form", "groups"),
+    [
+        (grouped(6, None, [6, 3], 6, do_rotary=1), {"causal": 1}, 2),
+        (grouped(6, None, [6, 6], 6, local_window_size=3), {"causal": 1, "window": 3}, 2),
+        (one_node("MultiHeadAttention", [Q, K, V, None, ints(7, 3)], num_heads=2, mask_filter_value=-1e30), {}, 2),
+    ],
+)
+def test_fused_ops_reach_the_attention_op_with_their_structure(case, form, groups):
+    model, feed = suture.load(case[0]), dict(case[1])
+    q = model.graph.nodes[0].inputs[0]
+    b = Builder(model)
+    projected = b.MatMul(q, np.eye(feed[q.name].shape[-1], dtype=np.float32))
+    if "in6" in feed:  # the total length, which a real graph takes from a shape
+        model.graph.inputs.remove(model.graph.nodes[0].inputs[6])
+        model.graph.nodes[0].inputs[6] = b.constant(feed.pop("in6"))
+    model.graph.nodes[0].inputs[0] = projected
+    model.graph.nodes[:0] = b.nodes
+    packed = Packed(model, feed, GPU_FOR_LONG)
+    sizes = packed.planner.need(feed).sizes
+    (node,) = (node for node in packed.graph(sizes).graph.nodes if node.kind == ATTENTION)
+    x = Operands(*node.operands)
+    assert x.mask is None and x.k.dims[1] == groups and form.items() <= node.attrs.items()
+    assert_same_outputs(packed.run(feed), run_onnxruntime(*case), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

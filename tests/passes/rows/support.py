@@ -9,8 +9,14 @@ from suture.passes import Gradient, Loss, Pipeline
 from suture.runtime.dispatch.batch_planner import BatchPlanner
 from tests.passes.rows.transformer import LENGTH, VOCABULARY
 
-# A GPU lays sequences side by side. Its plans run on any device.
-CPU, GPU = Target("cpu"), Target("gpu")
+
+class _TakingLengths(Target):
+    fused_attention_types = ("float32",)
+
+
+# A GPU lays sequences side by side, or gives long ones their lengths. Its plans run on any device.
+CPU, GPU, GPU_FOR_LONG = Target("cpu"), Target("gpu"), _TakingLengths("cpu")
+TARGETS = (CPU, GPU, GPU_FOR_LONG)
 
 
 def padded(lengths, seed=0, width=LENGTH):

@@ -7,11 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import suture
+from suture.graph.attention import ATTENTION
 from suture.passes import Gradient, Pipeline
 from suture.passes.cpu import trim_activations
+from suture.passes.training.recompute import REPEATS
 from suture.runtime.dispatch.tuning import Tuner
 from suture.runtime.platforms import PLATFORMS
-from tests.passes.rows.support import CPU, GPU, Packed, padded, with_loss
+from tests.passes.rows.support import CPU, GPU, GPU_FOR_LONG, TARGETS, Packed, padded, with_loss
 from tests.passes.rows.transformer import HEADS, LAYERS, LENGTH, LOWEST, MASKS, VOCABULARY, transformer
 from tests.support import assert_same_outputs, normal, parse, run_onnxruntime
 
@@ -57,8 +59,8 @@ def some_capacities(data, planner, feed):
     return tuple(data.draw(st.sampled_from(each)) for each in choices)
 
 
-@settings(max_examples=25)
-@given(models(), batches(), st.sampled_from([CPU, GPU]), st.data())
+@settings(max_examples=16)
+@given(models(), batches(), st.sampled_from(TARGETS), st.data())
 def test_any_capacities_that_fit_match_onnxruntime(form, feed, target, data):
     model = transformer(*form)
     packed = Packed(model, feed, target)
@@ -66,8 +68,8 @@ def test_any_capacities_that_fit_match_onnxruntime(form, feed, target, data):
     assert_same_outputs(found, run_onnxruntime(model, feed), rtol=1e-4, atol=1e-4)
 
 
-@settings(max_examples=8)
-@given(models(heads=("first", "last", "mean", "attended")), batches(), st.sampled_from([CPU, GPU]), st.data())
+@settings(max_examples=5)
+@given(models(heads=("first", "last", "mean", "attended")), batches(), st.sampled_from(TARGETS), st.data())
 def test_gradients_match_those_on_all_rows(form, feed, target, data):
     model = transformer(*form)
     wrt = [each.name for each in model.graph.initializer if each.name in ("embedding", "wo0", "slopes", "offsets")]
@@ -117,6 +119,58 @@ def test_only_rows_that_are_proved_dead_go(form, expected):
     packed = Packed(transformer(*form), feed)
     found = packed.describe(packed.planner.need(feed).sizes)
     assert found == (f"eliminate-dead-rows{{rows={expected}}}" if expected else "")
+
+
+@pytest.mark.parametrize(("target", "name"), [(GPU, "bins"), (GPU_FOR_LONG, "lengths")])
+@pytest.mark.parametrize(("causal", "window"), [(False, LENGTH), (True, LENGTH), (True, 3)])
+def test_right_padding_needs_no_mask_of_the_models_own(target, name, causal, window):
+    model, feed = transformer("mean", causal=causal, layer="rotary groups", window=window), padded([3, 9, 0, 6, 7, 1])
+    packed = Packed(model, feed, target)
+    sizes = packed.planner.need(feed).sizes
+    attentions = [node for node in packed.graph(sizes).graph.nodes if node.kind == ATTENTION]
+    assert name in packed.describe(sizes) and [node.attrs["grouped"] for node in attentions] == [1, 1]
+    assert_same_outputs(packed.run(feed), run_onnxruntime(model, feed), rtol=1e-4, atol=1e-4)
+    feed["mask"][1, 0] = 0
+    assert name not in packed.describe(packed.planner.need(feed).sizes)
+
+
+def test_rows_stay_packed_through_attention():
+    feed = padded([3, 9, 2, 6, 7, 1])
+
+    def moves(layers):
+        packed = Packed(transformer("mean", causal=True, layer="rotary groups", layers=layers), feed, GPU)
+        return sum(node.kind == "suture.MoveRows" for node in packed.graph(packed.planner.need(feed).sizes).graph.nodes)
+
+    assert moves(2) == moves(5)
+
+
+def test_dropout_stays_in_the_bins_and_is_drawn_anew():
+    model, feed = transformer("mean", layer="dropout"), padded([3, 9, 2, 6, 7, 1])
+    packed = Packed(model, feed, GPU, wrt=["wv0"])
+    need = packed.planner.need(feed)
+    assert "bins" in packed.describe(need.sizes)
+    graph, seed = packed.graph(need.sizes), normal(6, 8)
+    feed |= need.feed(need.sizes) | {"y_grad": seed}
+    session = suture.compile(graph, pipeline="", seed=0)
+    first, second = session(feed), session(feed)
+    assert not np.allclose(first["y"], second["y"])
+
+    def total(change):  # a new session repeats the first draw
+        weights = {"wv0": graph.initializers["wv0"].values + change}
+        return (np.asarray(suture.compile(graph, pipeline="", seed=0, initializers=weights)(feed)["y"]) * seed).sum()
+
+    step = normal(8, 8) * 1e-3
+    np.testing.assert_allclose((first["wv0_grad"] * step).sum(), (total(step) - total(-step)) / 2, rtol=2e-2)
+
+
+def test_recomputing_keeps_only_the_mask_of_a_dropout(tmp_path):
+    options = {"loss": "cross_entropy", "recompute": True, "dump_dir": tmp_path}
+    assert np.isfinite(
+        suture.Trainer(transformer("mean", layer="dropout"), **options).step(padded([3, 2]), np.arange(2))
+    )
+    assert "eliminate-dead-rows{rows=[8/32]" in (tmp_path / "tuned-00" / "summary.txt").read_text()
+    (path,) = tmp_path.glob("tuned-00/*recompute.onnx")
+    assert any(node.kind == "Softmax" and REPEATS in node.metadata for node in suture.load(path).graph.nodes)
 
 
 def test_ignored_labels_and_the_tail_under_a_causal_mask_go():
