@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....graph import Node
+from ....graph import Node, Tensor, dtypes
 from ....graph.attention import ATTENTION, MASKED, Operands, Settings
 from ...compat import cudnn
 from ...ops.numerics import widened
@@ -41,10 +41,28 @@ def _needs_table(x: Operands, settings: Settings) -> bool:
 
 def _forward_suits(*operands: Array, **attrs: Any) -> bool:
     """cuDNN has no weights to give, so only a gradient that also goes to cuDNN may have asked for them."""
-    node = current().node
+    trace = current()
+    node = trace.node
     readers = {reader.kind for tensor in node.outputs[1:] for reader in tensor.outputs}
-    is_training = is_differentiated(node)
+    is_under_jax = trace.target.is_callers or any(outer.kind == "suture.Vjp" for outer in trace.nesting)
+    if is_under_jax and _may_have_gradient(node.inputs[3:5]):  # of which cuDNN is not asked for any
+        return False
+    is_training = is_under_jax or is_differentiated(node)
     return _suits(Operands(*operands), Settings(**attrs), is_training) and readers <= {f"{ATTENTION}Grad"}
+
+
+def _may_have_gradient(tensors: Sequence[Tensor]) -> bool:
+    """Whether they follow from a float weight or input, and not from integers and constants alone."""
+    pending = {tensor: None for tensor in tensors if tensor.name}
+    seen = set(pending)
+    while pending:
+        tensor = pending.popitem()[0]
+        if tensor.dtype is None or dtypes.is_float(tensor.dtype):
+            if tensor.producer is None:
+                return True
+            pending |= dict.fromkeys(each for each in tensor.producer.reads() if each not in seen)
+            seen.update(pending)
+    return False
 
 
 def _backward_suits(dy: Array, weights: Array, *operands: Array, **attrs: Any) -> bool:

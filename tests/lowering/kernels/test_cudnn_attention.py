@@ -1,5 +1,7 @@
 """cuDNN's attention beside the op's definition. Without a GPU, XLA's attention stands in for cuDNN's."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -51,11 +53,11 @@ def attention_model(name):
     return network.finish(y, *feed["q"].shape), feed
 
 
-def traced_for_cudnn(model, feed):
+def traced_for_cudnn(model, feed, target=H100):
     program = Program(model)
 
     def run(feed):
-        with tracing(Trace(H100)):
+        with tracing(Trace(target)):
             return program.outputs(program.evaluate([], feed))
 
     return jax.jit(run)(feed)
@@ -89,6 +91,16 @@ def test_values_and_gradients(name, calls):
     found = traced_for_cudnn(Pipeline([MixedPrecision(), gradient]).run(model), feed)
     assert max(relative_error(found[output], value) for output, value in expected.items()) < 1.5e-2
     assert len(calls) == 2 and (calls[0] is None) == ("mask" not in feed)
+
+
+def test_a_callers_jax_gets_the_gradient_of_a_bias(calls):
+    model, feed = attention_model("bias")
+    gradient = Pipeline([Gradient(of="logits", wrt=["bias"])]).run(model)
+    expected = run_onnxruntime(gradient, feed | {"logits_grad": np.ones_like(feed["q"])})["bias_grad"]
+    narrow, target = Pipeline([MixedPrecision()]).run(model), dataclasses.replace(H100, is_callers=True)
+    with jax.enable_x64(True):
+        found = jax.grad(lambda x: traced_for_cudnn(narrow, feed | {"bias": x}, target)["logits"].sum())(feed["bias"])
+    assert relative_error(found, expected) < 3e-2 and not calls
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
