@@ -45,11 +45,11 @@ def to_jax(model: ModelSource, *, precision: str = "float32") -> tuple[Callable[
     """
     findings = analyze(model := load(model).copy())
     simplified = pipeline_for(None, precision).run(model)
-    program = Program(simplified)
+    names = {name for name, finding in findings.items() if finding.role == PARAMETER}
+    program = Program(simplified, names)
     if program.host_nodes:
         raise UnsupportedError(f"{program.host_nodes[0].label} runs on the host, outside JAX; use suture.compile")
     target = dataclasses.replace(target_for(choose_device(None), precision), is_callers=True)
-    names = {name for name, finding in findings.items() if finding.role == PARAMETER}
     learned = [tensor for tensor in program.weights if tensor.name in names]
     with jax.enable_x64(True):
         fixed = {tensor.name: jnp.array(tensor.values) for tensor in program.weights}

@@ -42,9 +42,8 @@ def test_five_steps_equal_pytorchs_in_every_form_that_is_saved(path, tmp_path):
         assert_close(again.parameters, trainer.parameters, 0)
 
 
-@pytest.mark.parametrize("exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)])
-def test_gradient_and_to_jax_have_the_trainers_parameters(exporter):
-    path = FOLDER / f"{exporter}.onnx"
+@pytest.mark.slow
+def test_gradient_and_to_jax_have_the_trainers_parameters(path):
     cotangent = np.random.default_rng(0).standard_normal((3, 9), np.float32)
     apply, parameters = suture.to_jax(path)
     assert parameters.keys() == suture.Trainer(path).parameters.keys()

@@ -22,7 +22,7 @@ def predicted(model, inputs):
     return np.concatenate([run_onnxruntime(model, part)["logits"] for part in parts])
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("lora" in name)) for name in RUNS])
 def test_a_checkpoint_goes_on_as_it_would_have(name, tmp_path):
     trainer, batch = start(name)
     assert trainer.load_checkpoint(OLD / f"{name}.checkpoint.safetensors") == {"position": 2}

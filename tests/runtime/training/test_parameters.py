@@ -217,3 +217,29 @@ def test_what_the_export_left_open_is_said_once_until_the_user_decides():
     assert len(told) == 1
     with warnings.catch_warnings(action="error"):
         suture.Trainer(model, "mse", trainable="onnx::Conv_9", frozen="offset")
+
+
+def test_gradient_and_to_jax_see_a_learned_attention_scale_and_merged_weights():
+    model = parse(
+        """net (float[n, 2, 4, 4] x) => (float[n, 2, 4, 4] y) {
+            [Identity_0] "two.bias" = Identity("one.bias")
+            q = Add(x, "one.bias")
+            k = Transpose<perm = [0, 1, 3, 2]>(x)
+            scores = MatMul(q, k)
+            scaled = Mul(scores, logit_scale)
+            p = Softmax(scaled)
+            mixed = MatMul(p, x)
+            y = Add(mixed, "two.bias")
+        }""",
+        **{"one.bias": np.zeros(4, f32), "logit_scale": f32(0.5)},
+    )
+    model.producer_name, x = "pytorch", normal(3, 2, 4, 4)
+
+    def total(p):
+        return (jax.nn.softmax((x + p["one.bias"]) @ x.swapaxes(2, 3) * p["logit_scale"]) @ x + p["two.bias"]).sum()
+
+    apply, values = suture.to_jax(model)
+    expected = jax.jit(jax.grad(total))(values)
+    assert_close(jax.jit(jax.grad(lambda p: apply(p, {"x": x})["y"].sum()))(values), expected, 1e-4)
+    found = suture.compile(model, pipeline="simplify,gradient")({"x": x, "y_grad": np.ones_like(x)})
+    assert_close({name.removesuffix("_grad"): found[name] for name in found if name != "y"}, expected, 1e-4)
