@@ -1,6 +1,7 @@
 import os
 import signal
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 def pytest_sessionstart():
     # If a test started JAX by itself first, the plugin that compiles for a GPU would not load without a driver.
     start_jax()
+    if choose_device(None).platform == "gpu":  # where JAX would round the products of an oracle to TF32
+        jax.config.update("jax_default_matmul_precision", "highest")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -33,6 +34,7 @@ def text_batch():
     return {"input_ids": ids, "attention_mask": mask}
 
 
+@jax.default_matmul_precision("default")
 def test_float32_is_not_tf32_unless_asked_for():
     model = parse("g (float[256,1024] a, float[1024,256] b) => (float[256,256] y) { y = MatMul(a, b) }")
     feed = {"a": normal(256, 1024), "b": normal(1024, 256)}
@@ -103,7 +105,8 @@ def test_int64_stays_int64_through_dlpack(torch):
 
 
 def test_pytorch_can_take_half_of_the_card(torch):
-    script = """import numpy as np, suture, torch
+    script = """import jax
+import numpy as np, suture, torch
 from tests.support import normal, parse
 model = parse("g (float[1,512] x) => (float[1,512] y) { y = MatMul(x, w) }", w=normal(512, 512))
 session, feed = suture.compile(model), {"x": normal(1, 512)}

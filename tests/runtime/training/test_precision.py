@@ -72,6 +72,7 @@ def test_loss_scaling_keeps_small_gradients_and_backs_off_from_large_ones():
     with pytest.warns(suture.TrainingWarning, match="loss scale is now"):
         for _ in range(3):
             trainer.step(inputs, np.float32(10))
+        trainer.wait()
     assert_identical(trainer.parameters, before)
     trainer.step(inputs, np.float32(10))
     assert (trainer.skipped_steps, trainer.loss_scale) == (3, 2**12)

@@ -74,6 +74,7 @@ def test_a_bad_step_changes_nothing(accumulate):
     with pytest.warns(TrainingWarning, match="skipped.*not finite"):
         for _ in range(accumulate):
             trainer.step({"x": inputs["x"] * np.float32("inf")}, labels)
+        trainer.wait()
     assert_identical((trainer.parameters, trainer.optimizer_state, trainer.statistics), before)
     assert trainer.skipped_steps == 1
     assert np.isfinite(trainer.step(inputs, labels))
@@ -83,6 +84,7 @@ def test_a_finite_loss_with_an_infinite_gradient_is_skipped():
     trainer = suture.Trainer(classifier(), lambda out, _: jax.numpy.sqrt(out["logits"] - out["logits"][:1]).clip(0)[0])
     with pytest.warns(TrainingWarning, match="a gradient is not finite"):
         assert trainer.step(batch()[0]) == 0
+        trainer.wait()
     assert_identical(trainer.parameters, models.weights())
 
 

@@ -76,7 +76,7 @@ def test_a_lone_model_neither_hashes_nor_reads_its_mapped_weights(tmp_path, mapp
     chunks = weights.Weight.chunks
     monkeypatch.setattr(weights.Weight, "chunks", lambda self: read.append(self.nbytes) or chunks(self))
     before = suture.weight_memory().mapped_bytes
-    session = suture.compile(path)
+    session = suture.compile(path, device="cpu")  # only a CPU computes on a file's own pages
     assert BASE_BYTES not in read
     assert suture.weight_memory().mapped_bytes - before >= BASE_BYTES
     assert_computes(session, values_of(two_layers(3)))
@@ -216,7 +216,7 @@ def test_a_small_file_may_be_overwritten_in_place(tmp_path):
 @pytest.mark.parametrize("content", [b"", bytes(BASE_BYTES)], ids=["truncated", "same size"])
 def test_overwriting_a_mapped_file_in_place_stops_its_own_session_only(tmp_path, mapped, content):
     paths = [saved(two_layers(12 + bool(content)), tmp_path / name) for name in ("a.onnx", "b.onnx")]
-    first, second = map(suture.compile, paths)
+    first, second = (suture.compile(path, device="cpu") for path in paths)
     assert address(first.initializers["base"]) == address(second.initializers["base"])
     (tmp_path / "a.onnx.data").write_bytes(content)
     with pytest.raises(suture.SutureError, match=r"a\.onnx\.data was overwritten in place"):
