@@ -1,4 +1,4 @@
-"""Cuts the dead tail off an attention's queries and keys, and off whatever makes its bias."""
+"""Cuts the dead tail off an attention's queries and keys, and off the ops that make them and its bias."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +11,7 @@ from ...graph.schemas import is_random
 from ...graph.traits import ELEMENTWISE, RESHAPES, is_static, sizes, typed
 from .facts import permutation
 from .plan import AttentionForm
+from .rowwise import row_operands
 
 _MAX_DEPTH = 32
 
@@ -25,7 +26,7 @@ class Cropper:
 
     def attend(self, b: Builder, node: Node, form: AttentionForm, lengths: Tensor | None) -> Tensor:
         x, settings = Operands(*node.operands), Settings(**node.attrs)
-        q, k, v = (_sliced(b, each, n, sizes(each)[3]) for each, n in zip(x, (form.queries, form.keys, form.keys)))
+        q, k, v = (self._cut(b, each, n, sizes(each)[3]) for each, n in zip(x, (form.queries, form.keys, form.keys)))
         if form.lengths is None:
             bias, mask, keep = (each and self._cut(b, each, form.queries, form.keys) for each in x[3:6])
             if mask and not settings.guard and form.keys < sizes(x.k)[2]:
@@ -74,6 +75,12 @@ class Cropper:
             return None
         if node.kind in RESHAPES and first[-2:] == sizes(node.outputs[0])[-2:]:
             return b.Reshape(cut(0, rows, columns), dims)
+        is_along_rows = (
+            node.kind in ("Concat", "Slice") and row_operands(node) and columns == sizes(node.outputs[0])[-1]
+        )
+        if is_along_rows:  # as in a rotary embedding
+            parts = [cut(k, rows, sizes(node.inputs[k])[-1]) for k in row_operands(node)]
+            return b.node(node.op, [*parts, *node.operands[len(parts) :]], **node.attrs)[0]
         if node.kind == "Transpose" and permutation(node)[-2:] == (rank - 1, rank - 2):
             return b.Transpose(cut(0, columns, rows), **node.attrs)
         product, taken = node.inputs[0].producer, self._columns.get(node.outputs[0].name)
