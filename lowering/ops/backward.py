@@ -10,6 +10,7 @@ from ...graph import Node, Variable
 from ..registry import lowers
 from ..tracing.context import Array, current, tracing
 from ..tracing.interpreter import Interpreter
+from .sequences import MAX_TRACED_LENGTH
 
 
 @lowers("suture.SumToShape", known=["shape"])
@@ -35,6 +36,8 @@ def straight_through(value: Array, surrogate: Array) -> Array:
 @lowers("suture.Vjp")
 def vjp(*inputs: Array, node: Node, interpreter: Interpreter, **attrs: Any) -> tuple[Array, ...]:
     """Differentiates the forward op's own rule. The inputs are its own, its captures, and each output's cotangent."""
+    if (length := max((len(value) for value in inputs if isinstance(value, list)), default=0)) > MAX_TRACED_LENGTH:
+        raise ValueError(f"it differentiates a sequence of {length:,} tensors; the limit is {MAX_TRACED_LENGTH:,}")
     forward, wrt = _forward_node(node), attrs["forward_wrt"]
     count = attrs.get("forward_reads", len(forward.inputs))
     reads = [*forward.inputs, *node.inputs[len(forward.inputs) : count]]

@@ -18,8 +18,8 @@ _MAX_UNROLLED = 16
 # XLA compiles a kernel for each tensor of a sequence, so the host handles a longer one than this.
 _MAX_COMPILED_LENGTH = 128
 MAX_SPLIT_PARTS = 100_000
-# Where no host can: under a caller's `jit`, or in a subgraph that is differentiated.
-MAX_COMPILED_SPLIT_PARTS = 1_000
+# Where no host can: under a caller's `jit`, or in a generic gradient.
+MAX_TRACED_LENGTH = 1_024
 
 
 def _leave_to_host_if_long(length: int) -> None:
@@ -58,8 +58,10 @@ def sequence_at(items: list[Array], position: Array) -> Array:
     if is_traced(position):
         _leave_to_host_if_long(len(items))
     if is_traced(position) and len({item.shape for item in items}) == 1:
-        choices = [lambda item=item: jnp.asarray(item) for item in items]
-        return jax.lax.switch(_index(position.reshape(()), len(items)), choices)
+        index = _index(position.reshape(()), len(items))
+        if len(items) > _MAX_UNROLLED:  # each branch of a switch takes all the items, which is quadratic
+            return jax.lax.dynamic_index_in_dim(jnp.stack(items), index, keepdims=False)
+        return jax.lax.switch(index, [lambda item=item: jnp.asarray(item) for item in items])
     return items[_index(known(position).item(), len(items))]
 
 
@@ -96,7 +98,7 @@ def split_to_sequence(xp: Any, x: Array, sizes: Array = None, *, axis: int = 0, 
         if sizes is not None and sizes < 1:
             raise ValueError(f"the size of a part must be positive, found {sizes}")
         starts = range(0, length, 1 if sizes is None else sizes.item())
-    limit = MAX_COMPILED_SPLIT_PARTS if is_traced(x) and not can_step() else MAX_SPLIT_PARTS
+    limit = MAX_TRACED_LENGTH if is_traced(x) and not can_step() else MAX_SPLIT_PARTS
     if len(starts) > limit:
         raise ValueError(f"it would make {len(starts):,} tensors; the limit is {limit:,}")
     if is_traced(x):

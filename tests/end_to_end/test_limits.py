@@ -60,6 +60,12 @@ def run(model, feed):
     return suture.compile(model, device="cpu").run(None, feed)[0]
 
 
+def gradient_through_a_sequence(count):
+    model, feed = split(count, "ConcatFromSequence<axis=0>(q)")
+    session = suture.compile(suture.passes.Pipeline("gradient{wrt=x}").run(model), device="cpu")
+    np.testing.assert_array_equal(session(feed | {"y_grad": feed["x"]})["x_grad"], -feed["x"])
+
+
 def past_the_limits():
     expanded = "g (float[2] x) => (float[?, ?] y) { e = Expand(x, s) q = SplitToSequence(e) y = SequenceAt(q, z) }"
     refused = [
@@ -81,10 +87,12 @@ def past_the_limits():
             run(model, X)
     with pytest.raises(suture.SutureError, match=r"MaxPool.*nothing but padding"):
         run(*one_node("MaxPool", X["x"][None, None], kernel_shape=[2**16 + 1], auto_pad="SAME_UPPER"))
-    model, feed = split(1001, "SequenceAt(q, i)")
+    model, feed = split(1025, "SequenceAt(q, i)")
     apply, params = suture.to_jax(model)
-    with pytest.raises(suture.SutureError, match="the limit is 1,000"):
+    with pytest.raises(suture.SutureError, match="the limit is 1,024"):
         jax.jit(apply)(params, feed)
+    with pytest.raises(suture.SutureError, match="1,025 tensors; the limit is 1,024"):
+        gradient_through_a_sequence(1025)
     graph = (deep := onnx.ModelProto()).graph
     for _ in range(400):
         graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type="GRAPH").g
@@ -118,14 +126,10 @@ def sequences(count=2000):
 
 def the_longest_sequences():
     sequences(100_000)
-    model, feed = split(1000, "SequenceAt(q, i)")
+    model, feed = split(1024, "SequenceAt(q, i)")
     apply, params = suture.to_jax(model)
-    assert jax.jit(apply)(params, feed)["y"].tolist() == [-998]
-    model, feed = split(100_000, "ConcatFromSequence<axis=0>(q)")
-    gradient = suture.passes.Pipeline("gradient{wrt=x}").run(model)
-    np.testing.assert_array_equal(
-        suture.compile(gradient, device="cpu")(feed | {"y_grad": feed["x"]})["x_grad"], -feed["x"]
-    )
+    assert jax.jit(apply)(params, feed)["y"].tolist() == [-1022]
+    gradient_through_a_sequence(1024)
 
 
 def the_longest_resize():
