@@ -14,7 +14,7 @@ from ....graph import Constant, Graph, Node, Tensor, dtypes
 from ....graph.traits import LAYERS, Cost, traits_of
 from ...tracing.context import Array, is_traced
 
-_WRONG_IN_A_REDUCTION = LAYERS | {"Clip", "HardSigmoid", "Max", "Min", "Relu"}
+_WRONG_IN_A_REDUCTION = LAYERS | {"Clip", "HardSigmoid", "Max", "Min", "Relu", "suture.ChannelsLastConv"}
 _MAX_SOURCES = 2
 _MAX_LENGTH = 32
 _MIN_NESTED_SIZE = 1 << 12
