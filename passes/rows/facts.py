@@ -79,15 +79,12 @@ class Facts:
         if node.kind in _MOVES and are_set:
             return do.moved(x, _moved, whole, *operands[1:])
         if node.kind == "Pad" and are_set and node.attrs.get("mode", "constant") == "constant":
+            # As shifted labels are. NumPy's own padding is several times slower than a choice.
             pads, filling, axes = (*operands[1:], None, None)[:3]
             settings = (pads, None, axes) if axes else (pads,)
-            is_own, filling = (
-                do.fixed(_moved(np.ones((), bool), whole, *settings)),
-                filling or do.fixed(np.zeros((), tensor.dtype)),
-            )
-            return do.map(
-                np.where, is_own, do.moved(x, _moved, whole, *settings), do.moved(filling, masks.with_rank, 0)
-            )
+            is_own, moved = do.fixed(_moved(np.ones((), bool), whole, *settings)), do.moved(x, _moved, whole, *settings)
+            filling = do.moved(filling or do.fixed(np.zeros((), tensor.dtype)), masks.with_rank, 0)
+            return do.call(np.where, is_own, moved, filling, shape=np.broadcast_shapes(is_own.shape, moved.shape))
         if node.kind == "Trilu" and are_set:
             triangle = _moved(
                 np.ones((), bool),

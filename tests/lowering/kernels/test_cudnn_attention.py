@@ -1,17 +1,20 @@
 """cuDNN's attention beside the op's definition. Without a GPU, XLA's attention stands in for cuDNN's."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
 import pytest
 
+import suture
 from benchmarks import graphs
 from suture.graph import attention as op
 from suture.lowering import Program, Target
-from suture.lowering.compat import cudnn
+from suture.lowering.compat import cudnn, internals
 from suture.lowering.tracing.context import Trace, tracing
 from suture.passes import Gradient, MixedPrecision, Pipeline
+from suture.runtime.platforms import PLATFORMS
 from tests.passes.rows.support import Packed, with_loss
 from tests.support import normal, relative_error, run_onnxruntime
 
@@ -130,3 +133,22 @@ def test_packed_models_keep_their_gradients(name, length, form):
     capacities = packed.planner.need(feed).roomy(0)
     assert form in packed.describe(capacities)
     assert relative_error(packed.run(feed, capacities)["words_grad"], expected["words_grad"]) < 5e-2
+
+
+@pytest.mark.parametrize(("length", "mask_type", "has_table"), [(64, "NO_MASK", True), (260, "PADDING_CAUSAL", False)])
+def test_a_padded_step_asks_cudnn_for_no_gradient_of_a_mask(length, mask_type, has_table, h100, monkeypatch):
+    if not internals.has_cudnn():
+        pytest.skip("needs jax-cuda13-plugin and nvidia-cudnn-cu13")
+    monkeypatch.setitem(PLATFORMS, "gpu", dataclasses.replace(PLATFORMS["gpu"], packing_flops=0))
+    mask = (np.arange(length) < np.random.default_rng(0).integers(1, 32, (48, 1))).astype(np.int64)
+    options = {"loss": "cross_entropy", "labels": np.where(mask, 1, -100), "precision": "bfloat16"}
+    report = suture.compile_for(graphs.smollm2(1, 100), "h100", {"input_ids": mask, "attention_mask": mask}, **options)
+    (call,) = (line for line in report.hlo.splitlines() if re.search(r'custom_call_target="\S*fmha\w*Backward', line))
+    assert (
+        f'"mask_type":"{mask_type}"' in call.replace("\\", "").replace(" ", "") and ("ScaleBias" in call) == has_table
+    )
+    assert re.findall(r"bf16\[\d+,(\d+)", call.partition("custom-call(")[0]) == [
+        "9",
+        "3",
+        "3",
+    ]  # q, and grouped k and v

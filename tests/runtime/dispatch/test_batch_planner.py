@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper, numpy_helper
 
 from suture.lowering import Program
 from suture.lowering.specialize.padding import Bound, pad
 from suture.passes import Pipeline
 from tests.passes.rows.support import CPU, GPU, Packed, padded, with_loss
 from tests.passes.rows.transformer import transformer
-from tests.support import run_onnxruntime
+from tests.support import normal, parse, run_onnxruntime
 
 
 def pairs(seed, batch=64, width=128):
@@ -51,6 +52,28 @@ def test_a_batch_costs_few_calls_however_deep_the_model_and_no_table_of_keys_by_
         return pstats.Stats(profile).total_calls
 
     assert cost(2) == cost(6) < 400
+
+
+def test_a_causal_mask_that_is_assigned_in_place_is_read_as_one():
+    text = """g (float[2,6,8] x, int64[2,6] mask) => (float[2,8] y) {
+        square = Expand(triangle, table) real = Cast<to=1>(mask) keys = Unsqueeze(real, middle)
+        both = Add(square, keys) is_padding = Equal(both, zero) filled = Where(is_padding, lowest, square)
+        assigned = ScatterND(square, everywhere, filled)
+        flat = MatMul(x, w) h = Unsqueeze(flat, one) t = Transpose<perm=[0,1,3,2]>(h)
+        s = MatMul(h, t) u = Add(s, assigned) p = Softmax(u) z = MatMul(p, h) rows = Squeeze(z, one)
+        column = Unsqueeze(real, two) kept = Mul(rows, column) y = ReduceSum<keepdims=0>(kept, one)
+    }"""
+    model = parse(text, table=[2, 1, 6, 6], middle=[1, 2], one=[1], two=[2], w=normal(8, 8))
+    constants = {"triangle": np.triu(np.full((6, 6), -1e30, np.float32), 1), "zero": np.float32(0)}
+    constants |= {"everywhere": np.moveaxis(np.indices((2, 1, 6, 6)), 0, -1), "lowest": np.float32(-1e30)}
+    for name, value in constants.items():
+        model.graph.node.insert(
+            0, helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
+        )
+    feed = {"x": normal(2, 6, 8), "mask": padded([3, 2], width=6)["mask"]}
+    packed = Packed(model, feed, GPU)
+    assert "bins" in packed.describe(packed.planner.need(feed).sizes)
+    np.testing.assert_allclose(packed.run(feed)["y"], run_onnxruntime(model, feed)["y"], 1e-4, 1e-4)
 
 
 @given(st.data())
