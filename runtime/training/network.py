@@ -34,6 +34,9 @@ from .batches import Batches
 class Network:
     """Holds no array on any device.
 
+    Args:
+        compares_examples: Whether the loss may, so that it should see a whole batch even if the file fixes its size.
+
     Attributes:
         source: The user's model, with adapters if it is to have any. Exports start from it.
         trained: The initializers of `source` that the optimizer changes.
@@ -58,6 +61,7 @@ class Network:
         update_statistics: bool = True,
         dump_dir: str | os.PathLike[str] | None = None,
         format_1: Format1 | None = None,
+        compares_examples: bool = False,
     ) -> None:
         passes = pipeline_for(pipeline, precision)
         if any(isinstance(step, Gradient) for step in passes):
@@ -92,7 +96,8 @@ class Network:
         self.trained = self._select(trainable, kept)
         is_default = trainable is None and not adapters(self.source)
         fixed = self._fixed_statistics(kept, update_statistics, is_default and not kept)
-        self._is_freed = False
+        is_split = compares_examples and not format_1 and fixed_batch_size(self.source)
+        self._is_freed = bool(is_split) and free_batch_size(self.source.copy())
         findings |= self._fit_batch_normalization(fixed)
         self._mode = TrainingMode(dropout, list(fixed), TorchRecord(self.source).is_torch and not format_1)
         self.statistics = [stored[name] for name in updated_statistics(self.training) if name in stored]

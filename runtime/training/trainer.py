@@ -110,6 +110,7 @@ class Trainer:
                 update_statistics=update_statistics,
                 dump_dir=executor.compiler.dump_dir,
                 format_1=format_1,
+                compares_examples=callable(loss),
             )
             recipe = Recipe(network, loss, loss_parameters, optimizer, executor, keep_gradients)
             weights = [*network.source.initializers.values(), *recipe.criterion.parameters]

@@ -86,3 +86,11 @@ def test_predictions_are_joined_along_the_axis_that_the_batch_has_moved_to():
     text = "g (float[2, 5, 3] x) => (float[5, 2, 3] y) { h = MatMul(x, w) y = Transpose<perm = [1, 0, 2]>(h) }"
     found = suture.Trainer(parse(text, w=normal(3, 3)), "mse").predict({"x": (x := normal(4, 5, 3))})
     assert_close(found, {"y": (x @ normal(3, 3)).transpose(1, 0, 2)})
+
+
+def test_a_loss_that_compares_examples_sees_the_whole_batch_of_a_fixed_file():
+    model = parse("g (float[1, 4] x) => (float[1, 3] y) { y = MatMul(x, w) }", w=normal(4, 3))
+    trainer, x = suture.Trainer(model, lambda outputs, labels: outputs["y"].var(0).sum()), normal(6, 4)
+    np.testing.assert_allclose(trainer.predict({"x": x})["y"], x @ normal(4, 3), atol=1e-5)
+    np.testing.assert_allclose(trainer.step({"x": x}), (x @ normal(4, 3)).var(0).sum(), rtol=1e-5)
+    assert trainer.to_model().graph.inputs[0].shape == (1, 4)
