@@ -186,7 +186,7 @@ def split(g, x, shape):
 
 
 def slice_(g, x, shape):
-    axis, (start, end, step) = g.axis(shape), g.pick([(0, 2**63 - 1, 1), (0, 9, 2), (-1, -99, -1), (-2, 99, 1)])
+    axis, (start, end, step) = g.axis(shape), g.pick([(0, 2**63 - 1, 1), (0, 9, 2), (-1, -(2**31), -1), (-2, 2**31, 1)])
     size = len(range(shape[axis])[start:end:step])
     return g.add("Slice", x, [start], [end], [axis], [step]), replaced(shape, axis, size)
 
