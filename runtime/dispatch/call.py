@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...lowering import Program
-from .checks import HostChecks
 
 Arrays = Mapping[str, Any]
 
@@ -18,8 +17,8 @@ class Call:
 
     Attributes:
         is_static: Whether the program takes inputs of these types only, whatever their values.
-        checks: Those of the program's checks that the host can make, if calls run ahead of it.
-        repeats: Whether all later inputs of these types get the same program, and are fed as they are.
+        checks: Where calls run ahead, ends the checks that the host can make, as `HostChecks.start` describes.
+        repeats: Whether all later inputs of these types get the same call, whatever their values.
         crop: Gives the program's outputs their true shapes, in place. With True, it leaves those on the host.
         unpadded: Makes the same call with no padding, whose errors give the caller's own sizes.
     """
@@ -27,7 +26,7 @@ class Call:
     program: Program
     feed: Arrays
     is_static: bool = False
-    checks: HostChecks | None = None
+    checks: Callable[[], bool] | None = None
     repeats: bool = False
     crop: Callable[[dict[str, Any], bool], None] | None = None
     unpadded: Callable[[], Call] | None = None

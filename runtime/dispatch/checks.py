@@ -21,17 +21,28 @@ class HostChecks:
         self._checks = checks
         self._compiler = None
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS can leave the CPU out
-            self._compiler = Compiler(jax.local_devices(backend="cpu")[0], Target())
+            self._compiler = Compiler(jax.local_devices(backend="cpu")[0], Target(), borrows=False)
 
-    def run(self, feed: Mapping[str, Any]) -> bool:
-        """Raises if one fails. Returns whether they were all that the program has."""
-        checks = self._checks
-        if checks.messages:
-            arrays = [feed[name] for name in checks.inputs]
-            if self._compiler is None or set(map(type, arrays)) - {np.ndarray}:
-                return False
-            Verdicts(self._compiler.call(None, checks.table, arrays), checks.messages).raise_if_failed()
-        return checks.are_all
+    def start(self, feed: Mapping[str, Any]) -> Callable[[], bool]:
+        """Runs them on another core, while this one plans the batch.
+
+        The result raises if one has failed, and otherwise tells whether they were all that the program has.
+        """
+        checks, arrays = self._checks, [feed[name] for name in self._checks.inputs]
+        if not checks.messages:
+            return lambda: checks.are_all
+        kinds = set(map(type, arrays)) - {np.ndarray}
+        if self._compiler is not None and kinds == {jax.ShapeDtypeStruct}:  # a call is being compiled ahead
+            self._compiler.executables.get(None, self._compiler.compile, checks.table, (arrays,))
+        if self._compiler is None or kinds:
+            return lambda: False
+        verdicts = Verdicts(self._compiler.call(None, checks.table, arrays), checks.messages)
+
+        def finish() -> bool:
+            verdicts.raise_if_failed()
+            return checks.are_all
+
+        return finish
 
 
 class InFlight:

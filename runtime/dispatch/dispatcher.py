@@ -88,7 +88,7 @@ class Dispatcher:
         if platform_named(target.platform).narrows_weights and target.precision in HALF_TYPES:
             NarrowWeights(variable).apply(model := model.copy())
         self.forward = forward = Program(model, variable)
-        self._last: tuple[Any, Call | None] = None, None
+        self._last: tuple[Any, Program | None] = None, None
         self._history = history or History()
         has_mesh = executor.placement.mesh is not None
         self._tuner = Tuner(
@@ -114,12 +114,12 @@ class Dispatcher:
 
     def call_for(self, given: Any, warm: Warm) -> Call:
         """The call for a user's inputs. Arrays of the last call's types need no checking or choosing again."""
-        types, (last_types, last) = types_of(given), self._last
-        if last is not None and types == last_types:
-            return Call(last.program, given, True, last.checks)
+        types, (last_types, program) = types_of(given), self._last
+        if program is not None and types == last_types:
+            return Call(program, given, True)
         call = self.call(inputs := check_inputs(self._declared, given), warm)
         is_as_given = types and all(value is given.get(name) for name, value in inputs.items())
-        self._last = types, replace(call, feed={}) if is_as_given and call.repeats else None
+        self._last = types, call.program if is_as_given and call.repeats else None
         return call
 
     def call(self, inputs: Arrays, warm: Warm | None = None) -> Call:

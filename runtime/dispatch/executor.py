@@ -62,7 +62,7 @@ class Executor:
 
     def stage(self, call: Call) -> tuple[Arrays, bool]:
         """Checks a call on the host. Returns what to launch it with, and whether no check is left for the device."""
-        is_checked = call.checks is not None and call.checks.run(call.feed)
+        is_checked = call.checks is not None and call.checks()
         return self.placement.batch(call.feed, call.program.known_inputs, copy=self.runs_ahead), is_checked
 
     def run(

@@ -138,15 +138,16 @@ class Tuned:
             tuner.history.ledger(self._kind).held = [()]
 
     def call(self, inputs: Arrays, warm: Warm | None = None) -> Call:
+        checks = self._checks and self._checks.start(inputs)
         if self._planner is None:
-            return Call(self._program(()), inputs, True, self._checks, repeats=True)
+            return Call(self._program(()), inputs, True, checks, repeats=checks is None)
         need = self._planner.need(inputs)
         if need is not None and self._tuner.is_deterministic:
             capacities = self._coarse(need.sizes)
         else:
             with self._tuner.history.lock:
                 capacities = self._choose(need, inputs, warm)
-        return self._call(capacities, need, inputs)
+        return self._call(capacities, need, inputs, checks)
 
     def foresee(self, batches: Sequence[Arrays], repeats: float) -> None:
         """Chooses the executables for a run that has `repeats` times as many batches as these."""
@@ -158,9 +159,9 @@ class Tuned:
         calls = Counter(self._or_whole(self._planner.rounded(need.sizes)) for need in needs)
         self._tuner.history.ledger(self._kind).foresee(largest, calls, repeats, self._cost, self._tuner.price)
 
-    def _call(self, capacities: Sizes, need: Any, inputs: Arrays) -> Call:
+    def _call(self, capacities: Sizes, need: Any, inputs: Arrays, checks: Any = None) -> Call:
         feed = inputs if capacities == self._limits else {**inputs, **need.feed(capacities)}
-        return Call(self._program(capacities), feed, True, self._checks)
+        return Call(self._program(capacities), feed, True, checks)
 
     def _program(self, capacities: Sizes) -> Program:
         return self._programs.get(capacities, self._make_program, capacities)
