@@ -176,7 +176,8 @@ def check_host_size(xp: Any, count: int) -> None:
 
 
 def check_size(shape: Sequence[int]) -> None:
-    if math.prod(filter(None, shape)) > MAX_SIZE:
+    sizes = [size for size in shape if isinstance(size, int) and size]  # under `jax.export` some are symbols
+    if min(sizes, default=0) < 0 or math.prod(sizes) > MAX_SIZE:
         raise ValueError(f"it would make a tensor of shape {list(shape)}, which no device can hold")
 
 

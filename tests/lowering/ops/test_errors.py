@@ -31,6 +31,7 @@ CASES = {
     "integer division by zero": row("Div", np.array([1, 2]), np.array([1, 0])),
     "division by zero": row("Mod", np.array([1, 2]), [0]),
     "delta is zero": row("Range", Fixed(0), Fixed(1), Fixed(0)),
+    "no device can hold": row("Tile", normal(2, 2), [2, -1]),
     "expected 2 repeats": row("Tile", normal(2, 2), [2]),
     "axis 2 is out of range": row("LayerNormalization", normal(2, 2), normal(2), axis=2),
 }
