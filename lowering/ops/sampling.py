@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..registry import lowers
-from ..tracing.context import Array, known
+from ..tracing.context import Array, check_size, known
 from .indexing import require_within
 from .numerics import along, chosen, per_channel, rounds_once
 from .resize import cubic_weight
@@ -145,6 +145,7 @@ def roi_align(
         updated = total + sum(terms) if averages else functools.reduce(jnp.maximum, terms, total)
         return jnp.where(along((sample < counts).all(1), 0, 4), updated, total), None
 
+    check_size(most)
     initial = jnp.full((len(rois), *bins, x.shape[1]), 0 if averages else -np.inf, x.dtype)
     total, _ = jax.lax.scan(add_sample, initial, jnp.indices(most, x.dtype).reshape(2, -1).T)
     taken = along(counts.prod(1), 0, 4)

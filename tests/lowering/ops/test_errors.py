@@ -32,6 +32,7 @@ CASES = {
     "division by zero": row("Mod", np.array([1, 2]), [0]),
     "delta is zero": row("Range", Fixed(0), Fixed(1), Fixed(0)),
     "no device can hold": row("Tile", normal(2, 2), [2, -1]),
+    "which no device": row("RoiAlign", normal(1, 1, 4, 4), normal(1, 4), np.array([0]), sampling_ratio=2**40),
     "expected 2 repeats": row("Tile", normal(2, 2), [2]),
     "axis 2 is out of range": row("LayerNormalization", normal(2, 2), normal(2), axis=2),
 }
