@@ -138,7 +138,7 @@ class Tuned:
             tuner.history.ledger(self._kind).held = [()]
 
     def call(self, inputs: Arrays, warm: Warm | None = None) -> Call:
-        checks = self._checks and self._checks.start(inputs)
+        checks = self._checks.start(inputs) if self._checks else None
         if self._planner is None:
             return Call(self._program(()), inputs, True, checks, repeats=checks is None)
         need = self._planner.need(inputs)

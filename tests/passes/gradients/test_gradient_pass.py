@@ -157,7 +157,8 @@ def rows_of(cases):
 def test_every_rule_has_a_row():
     defined = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     with_slope = {kind for kind in defined & RULES.keys() if support(kind) != "zero"}
-    assert with_slope - rows_of(CASES) == set()
+    # A rounding has no slope that finite differences could check: test_straight_through.py compares these with JAX.
+    assert with_slope - rows_of(CASES) == {"QuantizeLinear", "QLinearConv", "QLinearMatMul"}
 
 
 def test_at_least_120_ops_are_portable_and_checked_in_onnxruntime():
