@@ -37,7 +37,11 @@ def main() -> None:
         parser.error(f"there is no row {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(SUTURE_CACHE="off", TORCHINDUCTOR_CACHE_DIR=scratch, TORCHINDUCTOR_COMPILE_THREADS="4")
-        print(table(_run(arguments, Path(scratch))))
+        try:
+            print(table(_run(arguments, Path(scratch))))
+        finally:
+            for process in multiprocessing.active_children():
+                process.kill()
 
 
 def _run(arguments: argparse.Namespace, scratch: Path) -> list[Record]:
@@ -47,9 +51,12 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> list[Record]:
 
     def start(name: str, contender: str, model: Path | None) -> None:
         ours, theirs = spawn.Pipe()
-        job = Job(rows[name], contender, model, arguments.device, None, rows[name].steps, None)
-        started[name, contender] = spawn.Process(target=_contend, args=(job, theirs)), ours
+        started[name, contender] = (
+            spawn.Process(target=_contend, args=(name, contender, model, arguments.device, theirs)),
+            ours,
+        )
         started[name, contender][0].start()
+        theirs.close()
 
     with ProcessPoolExecutor(mp_context=spawn) as pool:
         files = {
@@ -82,9 +89,10 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> list[Record]:
     return records
 
 
-def _contend(job: Job, pipe: Connection) -> None:
-    workload, start = job.workload, PREPARE[job.contender](job, job.workload)
-    trims = workload.peer_trims_padding and job.contender == "torch-eager"
+def _contend(name: str, contender: str, model: Path | None, device: str, pipe: Connection) -> None:
+    workload = GPU_WORKLOADS[name]
+    start = PREPARE[contender](Job(workload, contender, model, device, None, workload.steps, None), workload)
+    trims = workload.peer_trims_padding and contender == "torch-eager"
     timed = _whole_job(workload, start, trims) if workload.epochs else _warmed(workload, start, trims)
     pipe.send("warm")
     pipe.recv()
