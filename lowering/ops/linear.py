@@ -34,7 +34,7 @@ def _scaled(x: Array, factor: float) -> Array:
 @lowers("Einsum")
 def einsum(*operands: Array, equation: str) -> Array:
     dtype = operands[0].dtype
-    if dtype.itemsize == 1:  # a GPU's short int8 products are wrong; wider sums wrap around to the same bits
+    if dtype.itemsize == 1:  # some of a GPU's int8 products are wrong; wider sums wrap around to the same bits
         operands = tuple(operand.astype(jnp.int64) for operand in operands)
     return jnp.einsum(equation.replace(" ", ""), *operands).astype(dtype)
 

@@ -16,8 +16,8 @@ from .numerics import exact_quotient, per_channel
 
 # How many products of two 8-bit differences float32 can add up without rounding.
 _EXACT_TERMS = 2**24 // 255**2
-# On a GPU, XLA's Triton kernel gives garbage for an int8 product that is narrower than the card's instruction.
-_MIN_GPU_INNER_SIZE = 32
+# On a GPU, XLA's Triton kernel gives garbage for an int8 product whose inner axis fills no whole tile: 7, 33, 65.
+_GPU_INNER_TILE = 64
 
 
 def _spread(table: Array, x: Array, axis: int, block_size: int) -> Array:
@@ -93,8 +93,11 @@ def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, list[int]]:
 
 
 def _int8_product(a: Array, b: Array) -> Array:
-    if not current().target.has_short_int8_products and a.shape[-1] == b.shape[-2] < _MIN_GPU_INNER_SIZE:
-        return (a[..., None].astype(jnp.int32) * b[..., None, :, :].astype(jnp.int32)).sum(-2, jnp.int32)
+    missing = 0 if current().target.has_ragged_int8_products else -a.shape[-1] % _GPU_INNER_TILE
+    if missing and a.shape[-1] == b.shape[-2]:
+        a = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, missing)])
+        b = jnp.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, missing), (0, 0)])
+        a, b = jax.lax.optimization_barrier((a, b))
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 

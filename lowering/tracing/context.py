@@ -74,8 +74,8 @@ class Target:
         return self.platform == "cpu"
 
     @property
-    def has_short_int8_products(self) -> bool:
-        """Whether an int8 product is right however short its inner axis."""
+    def has_ragged_int8_products(self) -> bool:
+        """Whether an int8 product is right whatever the length of its inner axis."""
         return self.platform == "cpu"
 
     @property

@@ -23,7 +23,7 @@ either_way = pytest.mark.parametrize("execute", [compiled, jitted])
 
 
 @either_way
-@pytest.mark.parametrize("inner", [1, 3, 7, 16, 31, 32, 33, 100])
+@pytest.mark.parametrize("inner", [1, 3, 7, 16, 31, 32, 33, 64, 65, 100])
 def test_int8_products(execute, inner):
     a, b = integers(5, inner, low=0, high=256, dtype=np.uint8), integers(inner, 4, low=-128, high=128, dtype=np.int8)
     (found,) = execute(*one_node("MatMulInteger", a, b, np.uint8(3), np.int8(-5)))

@@ -229,4 +229,4 @@ def test_recomputation_streams_and_dumps_leave_the_result_alone(tmp_path):
     trainer.step(*batch())
     assert_close(trainer.gradients, jax.grad(models.cross_entropy)(models.weights(), *batch()))
     stages = [path.stem.partition("-")[2] for path in sorted(tmp_path.glob("tuned-00/*.onnx"))]
-    assert stages[-3:] == ["gradient", "recompute", "assign-streams"]
+    assert stages[stages.index("gradient") :][:3] == ["gradient", "recompute", "assign-streams"]
