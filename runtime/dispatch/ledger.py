@@ -17,9 +17,9 @@ Cost = Callable[[Sizes], float]
 
 # A model that has been called a few times is taken to be called this often in all.
 EXPECTED_CALLS = 200
-_FEW_CALLS = 8
+_FEW_CALLS = 16
 # A gain that has not yet been lost in full must be at least this share of the calls' time.
-_MIN_EXPECTED_GAIN = 0.03
+_MIN_EXPECTED_GAIN = 0.06
 _MAX_SEEN = 512
 
 
