@@ -1,4 +1,5 @@
 import cProfile
+import gc
 import json
 import pstats
 import subprocess
@@ -43,6 +44,7 @@ def test_a_batch_costs_few_calls_however_deep_the_model_and_no_table_of_keys_by_
         planner = Packed(with_loss(model, shift=True) if is_decoder else model, feed, GPU).planner
         capacities, profile = planner.need(feed).roomy(3), cProfile.Profile()
         assert planner.need(feed).feed(capacities)
+        gc.collect()  # or the callbacks of a collection could be counted
         profile.runcall(lambda: planner.need(feed).feed(capacities))
         tracemalloc.start()
         planner.need(feed).feed(capacities)
