@@ -10,7 +10,7 @@ from .errors import ModelError
 from .inference_forms import restated
 from .io import protos
 from .io.writer import Writer, describe
-from .ir import Constant, Graph, Model, Node, Shape
+from .ir import Constant, Graph, Model, Node
 from .weights.handles import Weight
 from .weights.layout import SIZED_BY_FLOATS
 
@@ -144,8 +144,3 @@ def _record(graph: Graph, proto: onnx.GraphProto) -> None:
             tensor.dims = dims
             if dtype is not None:
                 tensor.dtype = dtype
-
-
-def same_dims(first: Shape | None, second: Shape | None) -> bool:
-    """Whether two results of `infer_types` prove equal shapes."""
-    return first is not None and first == second and None not in first
