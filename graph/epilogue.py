@@ -4,15 +4,16 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+QUANTIZING = {"DequantizeLinear", "QuantizeLinear"}
 KINDS = {"Add", "Cast", "Clip", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Relu"} | {
-    "Sigmoid", "Sub", "Tanh"
+    "Sigmoid", "Sub", "Tanh", *QUANTIZING
 }  # fmt: skip
 
 
 class Step(NamedTuple):
     """An op. A position counts through the kernel's own result, the operands, and the steps; None is an omitted one.
 
-    The operands are float32, and have one value in all, for each column, or for each element.
+    The operands are float32, int32 or bytes, and have one value in all, for each column, or for each element.
     """
 
     kind: str

@@ -38,7 +38,7 @@ def channels_last_convolution(inputs: Sequence[Shape], result: Shape, attrs: Map
 
 
 def packed_product(inputs: Sequence[Shape], result: Shape, attrs: Mapping[str, Any]) -> int:
-    return 2 * math.prod(result) * inputs[0][-1] * math.prod(attrs.get("kernel_shape", ()))
+    return 2 * math.prod(result) * inputs[0][-1] * math.prod(attrs.get("kernel_shape", ())) // attrs.get("group", 1)
 
 
 def attention(inputs: Sequence[Shape], result: Shape, attrs: Mapping[str, Any]) -> int:

@@ -66,7 +66,7 @@ _ROWS = {
     "ConvTranspose": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.transposed_convolution),
     "suture.ChannelsLastConv": Traits(Family.IMAGE, Cost.HEAVY, axes.by_example, arithmetic.channels_last_convolution),
     "suture.PackedProduct": Traits(cost=Cost.HEAVY, flops=arithmetic.packed_product),
-    "suture.RoundedProduct": Traits(cost=Cost.HEAVY),
+    "suture.ChannelsLastConvInteger suture.RoundedProduct": Traits(cost=Cost.HEAVY),
     "MatMul": Traits(Family.PRODUCT, Cost.HEAVY, axes.matmul),
     "MatMulInteger QLinearMatMul": Traits(Family.PRODUCT, Cost.HEAVY, axes.matmul, is_quantized=True),
     "Gemm": Traits(Family.PRODUCT, Cost.HEAVY, axes.gemm),

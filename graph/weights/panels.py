@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import ml_dtypes
@@ -19,6 +20,9 @@ MAX_ROWS_BYTES = 1 << 20
 # Attention packs one head's keys and values there too.
 MAX_KEYS, MAX_HEAD_SIZE, MAX_KEYS_SIZE = 2048, 256, 1 << 17
 HALVES_MARK = 0x7FC0BF16  # a NaN
+# The most weights of a column that a sliding kernel takes.
+MAX_TAPS = 4096
+TABLE_END = 16
 _UNROLLED_GROUPS = 4
 
 
@@ -34,6 +38,8 @@ class Method(StrEnum):
     BYTE_TILES = "byte-tiles"
     CODES = "codes"  # of 4 or 8 bits, with a scale for each block, in float32 arithmetic
     ROUNDED_CODES = "rounded-codes"  # the same, by 16-bit integers that have a scale for each block too
+    TAPS = "taps"  # a window slides over a few channels, in float32 arithmetic
+    MAXIMA = "maxima"  # the same with no weights, for a pool
 
 
 # For each method: the weights' type, how many of a column lie together, and the type of the left operand.
@@ -47,6 +53,8 @@ _OPERANDS = {
     Method.BYTE_TILES: (np.int8, 4, np.uint8),
     Method.CODES: (np.uint32, 1, np.float32),
     Method.ROUNDED_CODES: (np.uint32, 1, np.float32),
+    Method.TAPS: (np.float32, 1, np.float32),
+    Method.MAXIMA: (np.float32, 1, np.float32),
 }
 
 
@@ -60,6 +68,7 @@ class Panels:
         has_zeros: Whether zero points are stored. If not, they are the middle of the codes' range.
         may_be_halves: Whether float32 weights that are all exact in bfloat16 are stored as `halves` would store them.
             The rest of the buffer is then never touched, but for `HALVES_MARK` at its end.
+        columns: The width of a panel, if it is less than the usual one.
     """
 
     method: Method
@@ -68,6 +77,7 @@ class Panels:
     block: int = 0
     has_zeros: bool = False
     may_be_halves: bool = False
+    columns: int = 0
 
     @classmethod
     def of_halves(cls, processor: Processor) -> Panels:
@@ -81,7 +91,11 @@ class Panels:
 
     @property
     def halves(self) -> Panels:
-        return Panels(Method.WIDENED_HALVES, self.lanes)
+        return Panels(Method.WIDENED_HALVES, self.lanes, columns=self.columns)
+
+    @property
+    def slides(self) -> bool:
+        return self.method in (Method.TAPS, Method.MAXIMA)
 
     @property
     def is_tiled(self) -> bool:
@@ -101,17 +115,19 @@ class Panels:
 
     @property
     def width(self) -> int:
-        return 32 if self.is_tiled else 64 if self.lanes == 16 else 16
+        return self.columns or (32 if self.is_tiled else 64 if self.lanes == 16 else 16)
 
     @property
     def height(self) -> int:
         """How many rows of the left operand a kernel multiplies at once."""
+        if self.slides:
+            return 7 if self.width <= 8 or self.lanes == 16 else 5
         return 32 if self.is_tiled else 4 if self.method is Method.ROUNDED_CODES else 6
 
     @property
     def step(self) -> int:
         """How many weights of a column one turn of a kernel's loop takes."""
-        return self.block or self.group * (16 if self.is_tiled else _UNROLLED_GROUPS)
+        return self.block or self.group * (16 if self.is_tiled else 1 if self.slides else _UNROLLED_GROUPS)
 
     @property
     def step_bytes(self) -> int:
@@ -128,6 +144,22 @@ class Panels:
 
     def takes(self, depth: int) -> bool:
         return self.height * self.row_bytes(depth) <= MAX_ROWS_BYTES
+
+    def takes_window(self, spans: Sequence[int], stride: int, channels: int) -> bool:
+        """Whether a sliding kernel has room for a few such windows side by side, over a group's channels."""
+        pixels = math.prod(spans[:-1]) * (spans[-1] + self.height * stride)
+        return pixels * (4 * channels + 128) <= MAX_ROWS_BYTES and math.prod(spans) * channels <= MAX_TAPS
+
+    def reads_in_place(self, dtype: np.dtype, depth: int) -> bool:
+        """Whether such rows need no copy. Tiles read past the last row, and the others past the depth."""
+        step = self.halves.step if self.may_be_halves else self.step
+        return not (self.is_tiled or self.bits) and dtype == self.left_type and depth % step == 0
+
+    def fitted(self, columns: int) -> Panels:
+        """With panels half as wide, where a quarter or more of the usual ones would be empty."""
+        half = self.width // 2
+        is_wasteful = half > self.lanes and not self.columns and columns <= 3 * half and -columns % self.width >= half
+        return replace(self, columns=half) if is_wasteful else self
 
     def takes_head(self, keys: int, size: int) -> bool:
         padded = math.prod(-(-length // self.width) * self.width for length in (keys, size))

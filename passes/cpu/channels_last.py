@@ -9,6 +9,7 @@ import numpy as np
 from ...graph import Builder, Model, Node, Tensor, dtypes, prune, rewrite
 from ...graph.edit import constant_of
 from ...graph.filter_forms import TO_WINOGRAD
+from ...graph.ir import SUTURE_DOMAIN
 from ...graph.normalize.rewrites.registry import KEPT
 from ...graph.traits import ELEMENTWISE, REDUCTIONS, is_static, mixed_axes, sizes, typed
 from ..gradients.registry import generic_gradient
@@ -30,15 +31,20 @@ class ChannelsLast(Pass):
 
     def apply(self, model: Model) -> None:
         if any(node.kind == "Conv" for node in model.graph.nodes):
-            rewrite(model, _Mover(model).move)
-            prune(model)
+            move_channels_last(model)
+
+
+def move_channels_last(model: Model, integers: bool = False) -> None:
+    """With `integers` it moves them around each ConvInteger instead. That form has no gradient, and is Suture's own."""
+    rewrite(model, _Mover(model, "ConvInteger" if integers else "Conv").move)
+    prune(model)
 
 
 class _Mover:
     """Transposes every result back, and lets readers in the new layout skip that. The rest is pruned afterwards."""
 
-    def __init__(self, model: Model) -> None:
-        self._main = set(model.graph.nodes)
+    def __init__(self, model: Model, kind: str) -> None:
+        self._main, self._kind = set(model.graph.nodes), kind
         self._fixed = set(model.graph.initializers).difference(model.graph.inputs)
         for node in model.graph.nodes:
             if node.kind == "DequantizeLinear" and all(t in self._fixed or constant_of(t) for t in node.inputs):
@@ -48,7 +54,11 @@ class _Mover:
     def move(self, b: Builder, node: Node) -> list[Tensor] | None:
         if node not in self._main or node.kind in KEPT or not is_static(node):
             return None
-        if node.kind == "Conv":
+        results: list[Tensor] | None
+        if node.kind == self._kind == "ConvInteger":
+            x = self._last(b, node.inputs[0], len(sizes(node.inputs[0])))
+            results = b.node("ChannelsLastConvInteger", [x, *node.operands[1:]], 1, SUTURE_DOMAIN, **node.attrs)
+        elif node.kind == self._kind:
             results = [self._conv(b, node)] if dtypes.is_float(node.outputs[0].dtype) else None
         else:
             results = self._follow(b, node) if any(tensor in self._moved for tensor in node.inputs) else None
@@ -73,8 +83,10 @@ class _Mover:
         assert x is not None and w is not None
         rank, attrs = len(sizes(x)), node.attrs
         x = self._last(b, x, rank)
-        if math.prod(sizes(w)[2:]) == 1 and attrs.get("group", 1) == 1 and not any(attrs.get("pads", ())):
-            if max(strides := attrs.get("strides", [1])) > 1:
+        is_strided = max(strides := attrs.get("strides", [1])) > 1
+        is_pointwise = math.prod(sizes(w)[2:]) == attrs.get("group", 1) == 1 and not any(attrs.get("pads", ()))
+        if is_pointwise and not (is_strided and w in self._fixed):
+            if is_strided:
                 x = b.Slice(x, [0] * len(strides), sizes(node.inputs[0])[2:], list(range(1, rank - 1)), strides)
                 x.dims = (*_rotated(node.outputs[0])[:-1], sizes(w)[1])
             if w in self._fixed:
@@ -97,6 +109,8 @@ class _Mover:
             rows = b.Flatten(self._moved[node.inputs[0]], axis=-1)
             y, *statistics = b.node(node.op, [rows, *node.inputs[1:]], len(node.outputs), **attrs)
             return [b.Reshape(y, _rotated(node.outputs[0])), *statistics]
+        if node.kind == "DynamicQuantizeLinear":
+            return b.node(node.op, [self._moved[node.inputs[0]]], len(node.outputs))
         if len(node.outputs) > 1:
             return None
         if node.kind in ELEMENTWISE or node.kind == "Concat":
@@ -115,7 +129,9 @@ class _Mover:
             attrs |= {name: [*attrs[name], 1] for name in ("dilations", "kernel_shape", "strides") if name in attrs}
             if pads := attrs.get("pads"):
                 attrs["pads"] = [*pads[: rank - 2], 0, *pads[rank - 2 :], 0]
-            return [b.Squeeze(b.node(node.op, [b.Unsqueeze(x, [1])], **attrs)[0], [1])]
+            (y,) = b.node(node.op, [typed(b.Unsqueeze(x, [1]), (sizes(x)[0], 1, *sizes(x)[1:]))], **attrs)
+            y.dtype, y.dims = x.dtype, (sizes(x)[0], 1, *_rotated(node.outputs[0])[1:])
+            return [b.Squeeze(y, [1])]
         return None
 
 

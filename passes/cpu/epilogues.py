@@ -8,13 +8,15 @@ import numpy as np
 import onnx
 
 from ...graph import Builder, Model, Node, Tensor, dtypes, prune, rewrite
-from ...graph.epilogue import KINDS, Step, as_text
+from ...graph.epilogue import KINDS, QUANTIZING, Step, as_text
 from ...graph.normalize.rewrites.registry import KEPT
-from ...graph.traits import RESHAPES, is_static, sizes, typed
+from ...graph.traits import RESHAPES, is_static, literal, sizes
 from ...graph.weights.panels import Method
+from .matrices import is_bytes
 
 PRODUCT = "suture.PackedProduct"
 _MAX_STEPS = 16
+_ROUNDING = (Method.HALVES, Method.HALF_TILES)
 _VIEWS = RESHAPES | {"Identity"}
 
 
@@ -25,6 +27,7 @@ def absorb_epilogues(model: Model) -> None:
     fused: dict[Node, tuple[Node, list[Node]]] = {}
     for product in reversed(products):  # of two that are added, the later one takes the sum
         if followers := _followers(product, order, outputs):
+            followers = [*_dequantizers(product, followers, order, outputs), *followers]
             fused[followers[-1]] = product, followers
             for node in followers:
                 del order[node]
@@ -58,9 +61,37 @@ def _fits(node: Node, inner: Collection[Tensor], dims: Sequence[int]) -> bool:
         return False
     if node.kind in _VIEWS:
         return node.inputs[0] in inner
-    if node.kind not in KINDS or y.dtype != np.float32:
+    return _has_form(node) and all(t in inner or _lines_up(t, dims) for t in node.inputs if t.name)
+
+
+def _has_form(node: Node) -> bool:
+    """Whether a kernel has this op, for its types."""
+    if node.kind not in KINDS:
         return False
-    return all(t in inner or (t.dtype == np.float32 and _lines_up(t, dims)) for t in node.inputs if t.name)
+    operands, y = [tensor for tensor in node.inputs if tensor.name], node.outputs[0]
+    if node.kind in QUANTIZING:
+        floats, codes = (operands[0], y) if node.kind == "QuantizeLinear" else (y, operands[0])
+        is_plain = _size(operands[1]) == 1 and not node.attrs.get("precision")
+        return is_plain and is_bytes(codes) and floats.dtype == operands[1].dtype == np.float32
+    if node.kind == "Cast":
+        return y.dtype == np.float32
+    return {tensor.dtype.name for tensor in (y, *operands)} in ({"float32"}, {"int32" if node.kind == "Add" else ""})
+
+
+def _dequantizers(
+    product: Node, followers: Sequence[Node], free: Collection[Node], outputs: Collection[Tensor]
+) -> list[Node]:
+    """Those that make a whole operand for `followers` alone. The kernel can read their bytes."""
+    makers = dict.fromkeys(t.producer for node in followers for t in node.inputs if t.name and t not in outputs)
+    return [
+        node
+        for node in makers
+        if node in free
+        and node not in followers
+        and node.kind == "DequantizeLinear"
+        and set(node.outputs[0].outputs) <= set(followers)
+        and _fits(node, (), sizes(product.outputs[0]))
+    ]
 
 
 def _lines_up(tensor: Tensor, dims: Sequence[int]) -> bool:
@@ -84,20 +115,27 @@ def _fuse(b: Builder, product: Node, followers: Sequence[Node]) -> Tensor:
         if node.kind in _VIEWS:
             positions[node.outputs[0]] = positions[node.inputs[0]]
         else:
-            steps.append(Step(node.kind, tuple(map(positions.get, node.inputs)), tuple(sorted(node.attrs.items()))))
+            steps.append(_step(node, positions))
             positions[node.outputs[0]] = len(operands) + len(steps)
-    attrs = product.attrs | {"epilogue": as_text(steps), "to": onnx.TensorProto.FLOAT}
+    last = followers[-1].outputs[0]
+    attrs = product.attrs | {"epilogue": as_text(steps), "terms": len(operands), "to": dtypes.to_onnx(last.dtype)}
     b.scope = product.name.removesuffix(product.op)
     (y,) = b.node(product.op, [*product.inputs, *operands], 1, product.domain, **attrs)
-    wanted = sizes(followers[-1].outputs[0])
-    return typed(y, dims) if wanted == dims else b.Reshape(typed(y, dims), list(wanted))
+    y.dtype, y.dims = last.dtype, dims
+    return y if sizes(last) == dims else b.Reshape(y, list(sizes(last)))
+
+
+def _step(node: Node, positions: Mapping[Tensor, int]) -> Step:
+    places = [positions.get(tensor) for tensor in node.inputs]
+    if node.kind != "QuantizeLinear":
+        return Step(node.kind, tuple(places), () if node.kind in QUANTIZING else tuple(sorted(node.attrs.items())))
+    places[1] = None if literal(node.inputs[1]) == 1 else places[1]
+    return Step(node.kind, tuple(places), (("is_signed", node.outputs[0].dtype == np.int8),))
 
 
 def _is_only_rounded(tensor: Tensor) -> bool:
     """Whether each reader rounds it to bfloat16, so that storing it so changes nothing."""
-    return all(
-        reader.kind == PRODUCT
-        and reader.attrs["method"] in (Method.HALVES, Method.HALF_TILES)
-        and tensor not in reader.inputs[1:]
+    return bool(tensor.outputs) and all(
+        reader.kind == PRODUCT and reader.attrs["method"] in _ROUNDING and tensor not in reader.inputs[1:]
         for reader in tensor.outputs
-    ) and tensor.producer.attrs["method"] in (Method.HALVES, Method.HALF_TILES)  # type: ignore[union-attr]
+    )

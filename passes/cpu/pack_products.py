@@ -9,22 +9,22 @@ import numpy as np
 from ...graph import Builder, Constant, Model, Node, Tensor, dtypes, prune, rewrite
 from ...graph.inference import complete_dims
 from ...graph.ir import SUTURE_DOMAIN
-from ...graph.normalize.rewrites.registry import KEPT
 from ...graph.processor import Processor, host_processor
 from ...graph.traits import is_static, sizes, typed
-from ...graph.weights.panels import MAX_BLOCK, MIN_BLOCK, Method, Panels
+from ...graph.weights.panels import MAX_BLOCK, MIN_BLOCK, TABLE_END, Method, Panels
 from ...graph.weights.prepared import Form, PreparedWeight, form_of, literal_form
 from ..attention import FuseAttention
 from ..mixed_precision import computes_angles
 from ..pipeline.base import Pass
 from .between_products import use_kernels_between_products
 from .epilogues import absorb_epilogues
+from .integer_layers import INTEGER_KINDS, expose_integer_layers
+from .layers import INTEGER_CONVOLUTION, KINDS, ON_INTEGERS, Layer
 from .matrices import Codes, Matrices, is_bytes, quantized_source, transposed
 
-_CONVOLUTION = "suture.ChannelsLastConv"
-_KINDS = ("Gemm", "MatMul", "MatMulInteger", _CONVOLUTION)
-# A model whose largest matrix is smaller than this would not earn back the time to generate a kernel.
+# A model with no matrix this large, and fewer multiplications in a call, would not earn back generating a kernel.
 MIN_LARGEST_SIZE = 1 << 15
+_MIN_WORK = 1 << 28
 _MIN_COLUMNS = 8
 # Without instructions for bfloat16, such weights save time only where reading them outweighs the arithmetic.
 _MAX_WIDENED_ROWS = 64
@@ -34,6 +34,8 @@ MAX_PACKED_FLOAT_BYTES = 1 << 30
 MIN_HALVED_SIZE = 1 << 25
 # Past this depth, the sums of a dequantized product could overflow as integers.
 _MAX_INTEGER_DEPTH = (1 << 31) // 255**2
+# A sliding kernel sums integers in float32, which is exact up to here.
+_MAX_SLIDING_INTEGER_DEPTH = (1 << 24) // 255**2
 
 
 @dataclass
@@ -54,12 +56,14 @@ class PackProducts(Pass, named=False):
     def apply(self, model: Model) -> None:
         if not (processor := host_processor()).has_kernels:
             return
-        if any(node.kind in _KINDS and not is_static(node) for node in model.graph.nodes):
+        if any(node.kind in (*KINDS, *INTEGER_KINDS) and not is_static(node) for node in model.graph.nodes):
             complete_dims(model)  # packing the live rows leaves them out
-        layers = {node: layer for node in model.graph.nodes if (layer := _Layer.of(node))}
+        expose_integer_layers(model)
+        layers = {node: layer for node in model.graph.nodes if (layer := Layer.of(node))}
         rounds = self.precision == "bfloat16"
         counts = [layer.depth * layer.columns for layer in layers.values()]
-        if any(rounds or count >= MIN_LARGEST_SIZE for count in counts):
+        work = sum(count * layer.rows for count, layer in zip(counts, layers.values()))
+        if work >= _MIN_WORK or any(rounds or count >= MIN_LARGEST_SIZE for count in counts):
             FuseAttention().apply(model)
             packer = _Packer(model, processor, rounds, sum(counts) >= MIN_HALVED_SIZE)
             rewrite(model, lambda b, node: packer.pack(b, layers[node]) if node in layers else None)
@@ -70,33 +74,6 @@ class PackProducts(Pass, named=False):
             use_kernels_between_products(model, panels)
 
 
-@dataclass(frozen=True)
-class _Layer:
-    """A node that multiplies rows, or windows of images, by one matrix."""
-
-    node: Node
-    depth: int
-    columns: int
-    geometry: dict[str, Any]
-
-    @classmethod
-    def of(cls, node: Node) -> "_Layer | None":
-        if node.kind not in _KINDS or node.kind in KEPT:
-            return None
-        x, weight, y, attrs = node.inputs[0], node.inputs[1], node.outputs[0], dict(node.attrs)
-        if not is_static(node) or not sizes(y) or (node.kind != "MatMulInteger" and y.dtype != np.float32):
-            return None
-        if node.kind != _CONVOLUTION:
-            is_layer = len(sizes(weight)) == 2 and not attrs.get("transA")
-            return cls(node, sizes(x)[-1], sizes(y)[-1], {}) if is_layer else None
-        form, is_dense = attrs.pop("form", None), {attrs.pop("group", 1), *attrs.pop("dilations", ())} == {1}
-        if not form or not is_dense or len(sizes(x)) > 4 or min(attrs.get("pads", [0])) < 0:
-            return None
-        del attrs["tiled"]
-        attrs["kernel_shape"] = [3, 3] if form == "winograd" else list(sizes(weight)[:-2])
-        return cls(node, math.prod(attrs["kernel_shape"]) * sizes(x)[-1], sizes(y)[-1], attrs)
-
-
 class _Packer:
     def __init__(self, model: Model, processor: Processor, rounds: bool, may_halve: bool) -> None:
         self._floats = Panels(Method.FLOATS, processor.lanes, may_be_halves=may_halve)
@@ -105,9 +82,13 @@ class _Packer:
         self._prepared: dict[Form, Constant] = {}
         self._room = MAX_PACKED_FLOAT_BYTES
 
-    def pack(self, b: Builder, layer: _Layer) -> Tensor | None:
+    def pack(self, b: Builder, layer: Layer) -> Tensor | None:
         node = layer.node
-        if node.kind == "MatMulInteger":
+        if layer.slides and not layer.sliding_panels(self._processor.lanes):
+            return None
+        if node.kind == "MaxPool":
+            return self._pool(b, layer)
+        if node.kind in ON_INTEGERS:
             return self._of_integers(b, layer)
         stored = node.inputs[1], bool(node.attrs.get("transB"))
         if matrix := self._matrices.plain(*stored):
@@ -118,10 +99,12 @@ class _Packer:
             return None
         return _finish_gemm(b, node, y) if y and node.kind == "Gemm" else y
 
-    def _of_floats(self, b: Builder, layer: _Layer, matrix: Form) -> Tensor | None:
+    def _of_floats(self, b: Builder, layer: Layer, matrix: Form) -> Tensor | None:
         x, panels, floats = layer.node.inputs[0], self._floats, Panels(Method.FLOATS, self._processor.lanes)
-        gains = self._processor.has_bfloat16 or math.prod(sizes(layer.node.outputs[0])[:-1]) <= _MAX_WIDENED_ROWS
-        if self._rounds and gains and not computes_angles(layer.node):
+        gains = self._processor.has_bfloat16 or layer.rows <= _MAX_WIDENED_ROWS
+        if sliding := self._sliding(layer):
+            panels = sliding
+        elif self._rounds and gains and not computes_angles(layer.node):
             panels = Panels.of_halves(self._processor)
         elif layer.columns < _MIN_COLUMNS:
             return None
@@ -130,6 +113,7 @@ class _Packer:
                 return None
             layer = replace(layer, depth=16 * sizes(x)[-1], geometry=layer.geometry | {"tiled": 1})
             panels, matrix = floats, self._matrices.transformed(layer.node.inputs[1])
+        panels = panels if "tiled" in layer.geometry else panels.fitted(layer.columns)
         form = form_of("suture.PackMatrix", matrix, panels=panels)
         if panels.method is Method.FLOATS and form not in self._prepared:
             if (size := math.prod(panels.shape(layer.depth, layer.columns))) > self._room:
@@ -137,8 +121,8 @@ class _Packer:
             self._room -= size
         return self._product(b, layer, panels, layer.node.inputs[0], form)
 
-    def _of_codes(self, b: Builder, layer: _Layer, codes: Codes) -> Tensor | None:
-        if (block := math.gcd(codes.block, MAX_BLOCK)) < MIN_BLOCK:
+    def _of_codes(self, b: Builder, layer: Layer, codes: Codes) -> Tensor | None:
+        if (block := math.gcd(codes.block, MAX_BLOCK)) < MIN_BLOCK or layer.slides:
             return None
         method = Method.ROUNDED_CODES if codes.may_round or self._rounds else Method.CODES
         panels = Panels(method, self._processor.lanes, codes.bits, block, codes.zeros is not None)
@@ -147,16 +131,19 @@ class _Packer:
         form = form_of("suture.PackCodes", codes.codes, *tables, panels=panels, **options)
         return self._product(b, layer, panels, layer.node.inputs[0], form)
 
-    def _of_integers(self, b: Builder, layer: _Layer) -> Tensor | None:
+    def _of_integers(self, b: Builder, layer: Layer) -> Tensor | None:
         x, weight, x_zero, zeros = (*layer.node.operands, None, None)[:4]
         assert x is not None and weight is not None
         zero_form = self._matrices.forms.get(zeros) if zeros else literal_form(np.zeros(1, weight.dtype))
         has_one_zero = x_zero is None or math.prod(sizes(x_zero)) == 1
-        if not (matrix := self._matrices.plain(weight)) or not zero_form or not has_one_zero or not is_bytes(x):
+        matrix = self._matrices.plain(weight, layer.node.kind == INTEGER_CONVOLUTION)
+        if not matrix or not zero_form or not has_one_zero or not is_bytes(x):
+            return None
+        if layer.slides and layer.depth > _MAX_SLIDING_INTEGER_DEPTH:
             return None
         return self._integer_product(b, layer, x, x_zero, matrix, zero_form)
 
-    def _of_dequantized_bytes(self, b: Builder, layer: _Layer, codes: Codes) -> Tensor | None:
+    def _of_dequantized_bytes(self, b: Builder, layer: Layer, codes: Codes) -> Tensor | None:
         source = quantized_source(layer.node.inputs[0])
         if source is None or codes.column_scales is None or layer.depth > _MAX_INTEGER_DEPTH:
             return None
@@ -173,33 +160,33 @@ class _Packer:
         return typed(b.Mul(typed(b.cast(sums, np.float32), sizes(sums)), factor), sizes(sums))
 
     def _integer_product(
-        self, b: Builder, layer: _Layer, x: Tensor, x_zero: Tensor | None, matrix: Form, zeros: Form
+        self, b: Builder, layer: Layer, x: Tensor, x_zero: Tensor | None, matrix: Form, zeros: Form
     ) -> Tensor | None:
-        panels = Panels.of_bytes(self._processor)
-        table = self._weight(b, np.int32, (2, layer.columns), form_of("suture.ColumnTable", matrix, zeros))
+        x_zero = x_zero or b.like(0, x)
+        if sliding := self._sliding(layer):
+            form = form_of("suture.PackMatrix", form_of("suture.CentreMatrix", matrix, zeros), panels=sliding)
+            return self._product(b, layer, sliding, x, form, x_zero)
+        panels = Panels.of_bytes(self._processor).fitted(layer.columns)
+        shape = (2 * layer.columns + TABLE_END,)
+        table = self._weight(b, np.int32, shape, form_of("suture.ColumnTable", matrix, zeros))
         form = form_of("suture.PackMatrix", matrix, panels=panels)
-        return table and self._product(b, layer, panels, x, form, x_zero or b.like(0, x), table)
+        return table and self._product(b, layer, panels, x, form, x_zero, table)
 
-    def _product(
-        self, b: Builder, layer: _Layer, panels: Panels, x: Tensor, form: Form, *more: Tensor
-    ) -> Tensor | None:
+    def _sliding(self, layer: Layer) -> Panels | None:
+        return layer.sliding_panels(self._processor.lanes) if layer.slides else None
+
+    def _pool(self, b: Builder, layer: Layer) -> Tensor:
+        x, dims, panels = layer.node.inputs[0], sizes(layer.node.outputs[0]), self._sliding(layer)
+        assert panels is not None
+        images = typed(b.Squeeze(x, [1]), (dims[0], *sizes(x)[2:]))
+        return b.Unsqueeze(_packed_product(b, layer, panels, [images], x.dtype, (dims[0], *dims[2:])), [1])
+
+    def _product(self, b: Builder, layer: Layer, panels: Panels, x: Tensor, form: Form, *more: Tensor) -> Tensor | None:
         weights = self._weight(b, np.uint8, panels.shape(layer.depth, layer.columns), form)
         if weights is None or not panels.takes(layer.depth):
             return None
-        to, (method, *layout) = dtypes.to_onnx(np.int32 if panels.is_integer else np.float32), astuple(panels)
-        attrs = {"method": str(method), "layout": list(map(int, layout))}
-        (y,) = b.node(
-            "PackedProduct",
-            [x, weights, *more],
-            1,
-            SUTURE_DOMAIN,
-            columns=layer.columns,
-            to=to,
-            **attrs,
-            **layer.geometry,
-        )
-        y.dtype, y.dims = dtypes.from_onnx(to), layer.node.outputs[0].dims
-        return y
+        dtype = np.int32 if is_bytes(x) else np.float32
+        return _packed_product(b, layer, panels, [x, weights, *more], dtype, sizes(layer.node.outputs[0]))
 
     def _weight(self, b: Builder, dtype: Any, shape: tuple[int, ...], form: Form) -> Constant | None:
         """None for one that is made of literals alone."""
@@ -207,6 +194,16 @@ class _Packer:
             self._prepared[form] = Constant(b.names.fresh(f"{weight.sources[0]}.packed"), weight)
             self._graph.initializers.append(self._prepared[form])
         return self._prepared.get(form)
+
+
+def _packed_product(
+    b: Builder, layer: Layer, panels: Panels, operands: list[Tensor], dtype: Any, dims: tuple[int, ...]
+) -> Tensor:
+    method, *layout = astuple(panels)
+    attrs = {"method": str(method), "layout": list(map(int, layout)), "columns": layer.columns, **layer.geometry}
+    (y,) = b.node("PackedProduct", operands, 1, SUTURE_DOMAIN, to=dtypes.to_onnx(dtype), **attrs)
+    y.dtype, y.dims = np.dtype(dtype), dims
+    return y
 
 
 def _finish_gemm(b: Builder, node: Node, y: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from ...lowering import Target, compat
 from ..cache import Cache
 from ..devices import Device, check_memory, raise_if_out_of_memory
 from . import disk_cache
-from .xla_options import tuning_options
+from .workspace import InWorkspace, Workspace
+from .xla_options import equations, tuning_options
 
 MAX_EXECUTABLES = 64
 
@@ -83,7 +84,7 @@ class Compiler:
     @collector_paused()
     def compile(
         self, function: Callable[..., Any], arguments: Sequence[Any], donate: Sequence[int] = (), **options: Any
-    ) -> jax.stages.Compiled:
+    ) -> Any:
         """The executable for `function`, with any further `options` for XLA.
 
         The arguments may be abstract, and then placed on a GPU that this machine lacks.
@@ -97,10 +98,12 @@ class Compiler:
             # A new function each time, since JAX keeps what it has traced for as long as the function lives.
             # A donated argument that is never read still lends its memory to a result.
             jitted = jax.jit(lambda *values: function(*values), donate_argnums=tuple(donate), keep_unused=bool(donate))
-            lowered = (traced := jitted.trace(*arguments)).lower()
+            found = list(equations((traced := jitted.trace(*arguments)).jaxpr.jaxpr))
+            workspace = Workspace.suiting(found, self.device) if self._waits and not donate else None
+            lowered = (workspace.trace(jitted, arguments) if workspace else traced).lower()
             self._dump(f"{stem}.stablehlo.mlir", lambda: lowered.as_text(debug_info=True))
             options |= compat.compiler_options(self.target.platform, self.deterministic)
-            options = tuning_options(traced.jaxpr, self.target, trains=bool(donate)) | options
+            options = tuning_options(found, self.target, trains=bool(donate)) | options
             can_be_kept = is_present and _is_on_one_device(arguments)
             executable = (
                 self._load_or_compile(lowered, options) if can_be_kept else compat.compile_lowered(lowered, options)
@@ -113,7 +116,7 @@ class Compiler:
         with self._counting:
             self.compile_count += 1
         logger.info("compiled executable %d in %.2f s", self.compile_count, time.perf_counter() - started)
-        return executable
+        return InWorkspace(executable, workspace) if workspace else executable
 
     def _load_or_compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
         disk = disk_cache.DiskCache.configured()

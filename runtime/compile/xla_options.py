@@ -1,7 +1,7 @@
 """Which of XLA's slow GPU compile steps earn their time for one executable."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import subjaxprs
@@ -10,11 +10,10 @@ from ...graph.traits import FEW_ROWS
 from ...lowering import Target
 
 
-def tuning_options(traced: Any, target: Target, trains: bool) -> dict[str, Any]:
-    """For a closed jaxpr. Timing candidate kernels can make a compile four times as long."""
+def tuning_options(equations: Sequence[Any], target: Target, trains: bool) -> dict[str, Any]:
+    """Timing candidate kernels can make a compile four times as long."""
     if target.platform != "gpu":
         return {}
-    equations = list(_equations(traced.jaxpr))
     products = [each for each in equations if each.primitive.name == "dot_general"]
     if products and not trains and _rows(max(products, key=_work)) <= FEW_ROWS:
         return {}
@@ -26,10 +25,10 @@ def tuning_options(traced: Any, target: Target, trains: bool) -> dict[str, Any]:
     return options
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
     yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
+        yield from equations(inner)
 
 
 def _depth(product: Any) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....graph import dtypes
 from ....graph.epilogue import from_text
-from ....graph.weights.panels import Method, Panels
+from ....graph.weights.panels import TABLE_END, Method, Panels
 from ...ops.linear import finish_gemm
 from ...ops.windows import Window
 from ...registry import lower, lowers
@@ -27,25 +27,32 @@ def packed_product(
     columns: int,
     to: int,
     epilogue: str = "[]",
+    terms: int = 0,
     tiled: int = 0,
+    group: int = 1,
     **geometry: Any,
 ) -> Array:
-    """With a `kernel_shape` it is a convolution of one or two axes, with the channels last.
+    """With a `kernel_shape` it is a convolution or a pool of one or two axes, with the channels last.
     `tiled` asks for Winograd's method, and the weights are then transformed.
 
-    The operands are the left one, the weights, for integers the left's zero point and the weights' `ColumnTable`, and
-    those of the epilogue.
+    The operands are the left one, any weights, for integers the left's zero point and any `ColumnTable`, and the
+    epilogue's `terms`.
     """
     from .generated.product import product
+    from .generated.sliding import slide
 
-    panels = Panels(Method(method), *layout)
-    own = 4 if panels.is_integer else 2
+    panels, own = Panels(Method(method), *layout), len(operands) - terms
 
     @jax.custom_batching.custom_vmap
-    def multiply(x: Array, *others: Array) -> Array:
-        windows, rows = _windows(x.shape, **geometry)
-        result = jax.ShapeDtypeStruct((*rows, columns), dtypes.from_onnx(to))
-        return product(panels, windows, [x, *others], from_text(epilogue), result, bool(tiled))
+    def multiply(*arrays: Array) -> Array:
+        windows, rows = _windows(arrays[0].shape, **geometry)
+        work = (
+            arrays[:own],
+            arrays[own:],
+            from_text(epilogue),
+            jax.ShapeDtypeStruct((*rows, columns), dtypes.from_onnx(to)),
+        )
+        return slide(panels, windows, group, *work) if panels.slides else product(panels, windows, *work, bool(tiled))
 
     @multiply.def_vmap
     def as_more_rows(calls: int, is_mapped: list[bool], *arrays: Array) -> tuple[Array, bool]:
@@ -54,12 +61,12 @@ def packed_product(
             pick = lambda k: [x[k] if mapped else x for x, mapped in zip(arrays, is_mapped)]  # noqa: E731
             return jax.lax.map(lambda k: multiply(*pick(k)), np.arange(calls)), True
         rows = _windows(stacked[0].shape[1:], **geometry)[1]
-        shape, terms = (calls, math.prod(rows), columns), list(arrays[own:])
+        shape, others = (calls, math.prod(rows), columns), list(arrays[own:])
         for k, (term, mapped) in enumerate(zip(stacked[own:], is_mapped[own:])):
-            if mapped or terms[k].size > columns:
-                terms[k] = jnp.broadcast_to(term.reshape(calls, -1, min(term.size // calls, columns)), shape)
+            if mapped or others[k].size > columns:
+                others[k] = jnp.broadcast_to(term.reshape(calls, -1, min(term.size // calls, columns)), shape)
         x = jax.lax.collapse(stacked[0], 0, 2) if geometry else stacked[0]
-        return multiply(x, *arrays[1:own], *terms).reshape(calls, *rows, columns), True
+        return multiply(x, *arrays[1:own], *others).reshape(calls, *rows, columns), True
 
     return multiply(*operands)
 
@@ -78,20 +85,23 @@ def rounded_product(a: Array, b: Array, c: Array = None, *, kind: str, method: s
         return lower(kind, a, b, *([] if c is None else [c]), **attrs)
     result = jax.ShapeDtypeStruct((*rows.shape[:-1], columns), np.float32)
     rows = transposed(a) if attrs.get("transA") and a.ndim == 2 else rows
-    y = product(panels, _windows(rows.shape)[0], [rows, packed(panels, b, is_transposed)], (), result)
+    y = product(panels, _windows(rows.shape)[0], [rows, packed(panels, b, is_transposed)], (), (), result)
     return finish_gemm(y, c, attrs.get("alpha", 1.0), attrs.get("beta", 1.0))
 
 
-def _windows(shape: Sequence[int], kernel_shape: Sequence[int] = (), **geometry: Any) -> tuple[Any, tuple[int, ...]]:
+def _windows(
+    shape: Sequence[int], kernel_shape: Sequence[int] = (), ceil_mode: int = 0, **geometry: Any
+) -> tuple[Any, tuple[int, ...]]:
     """The rows of the left operand, and the result's axes that they run along."""
     from .generated.gather import Windows
 
     if not kernel_shape:
         return Windows(1, rows := math.prod(shape[:-1]), shape[-1], 1, rows), tuple(shape[:-1])
     window, ones = Window.over(shape[1:-1], kernel_shape, **geometry), [1] * (2 - len(kernel_shape))
+    window = window.rounded_up(shape[1:-1]) if ceil_mode else window
     counts, starts = window.output_sizes(shape[1:-1]), [0] * len(ones) + [low for low, _ in window.padding]
-    windows = Windows(*ones, *shape[1:], *ones, *counts, *ones, *window.shape, *ones, *window.strides, *starts)
-    return windows, (shape[0], *counts)
+    sizes = (size for each in (shape[1:], counts, window.shape, window.strides) for size in (*ones, *each))
+    return Windows(*sizes, *starts, *ones, *window.dilations), (shape[0], *counts)
 
 
 @lowers("suture.PackMatrix")
@@ -101,9 +111,24 @@ def pack_matrix(xp: Any, matrix: np.ndarray, *, panels: Panels) -> np.ndarray:
 
 @lowers("suture.ColumnTable")
 def column_table(xp: Any, matrix: np.ndarray, zeros: np.ndarray) -> np.ndarray:
-    """What zero points add to an integer product: each column's sum about its zero point, and that point."""
+    """What zero points add to an integer product: each column's sum about its zero point, and that point.
+
+    Its end tells whether any point is not zero, and is long enough for a vector to run on into it.
+    """
     zeros = np.broadcast_to(_signed(zeros).ravel(), matrix.shape[1]).astype(np.int32)
-    return np.stack([_signed(matrix).sum(0, np.int32) - len(matrix) * zeros, zeros])
+    sums = _signed(matrix).sum(0, np.int32) - len(matrix) * zeros
+    return np.concatenate([sums, zeros, np.full(TABLE_END, zeros.any(), np.int32)])
+
+
+@lowers("suture.CentreMatrix")
+def centre_matrix(xp: Any, matrix: np.ndarray, zeros: np.ndarray) -> np.ndarray:
+    return matrix.astype(np.float32) - zeros.ravel()
+
+
+@lowers("suture.ChannelsLastConvInteger")
+def channels_last_conv_integer(x: Array, *others: Array, **attrs: Any) -> Array:
+    """For the few that are not packed."""
+    return jnp.moveaxis(lower("ConvInteger", jnp.moveaxis(x, -1, 1), *others, **attrs), 1, -1)
 
 
 def _signed(values: np.ndarray) -> np.ndarray:

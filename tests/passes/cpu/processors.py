@@ -2,12 +2,14 @@
 
 import contextlib
 
+import ml_dtypes
+import numpy as np
 import onnxruntime
 import pytest
 
 import suture
 from suture.graph.processor import Processor, host_processor
-from suture.passes.cpu import between_products, bfloat16, pack_products
+from suture.passes.cpu import between_products, bfloat16, layers, pack_products
 
 AVX2 = frozenset({"avx2", "fma"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -31,6 +33,7 @@ def as_on(name, cores=4):
             patch.setattr(module, "host_processor", lambda: Processor(FLAGS[name], cores, 1 << 19, True))
         patch.setattr(pack_products, "MIN_LARGEST_SIZE", 0)
         patch.setattr(between_products, "MIN_SIZE", 32)
+        patch.setattr(layers, "MIN_SLIDING_SIZE", 0)
         if not FLAGS[name] - {"sse4a"} <= host_processor().flags:
             for instruction, emulation in _emulations().items():
                 patch.setattr(instructions, instruction, emulation)
@@ -46,6 +49,11 @@ def run(model, feed, processor="avx2", products=1, **options):
     assert kinds.count("PackedProduct") == products, kinds
     run.kinds = kinds
     return y
+
+
+def integers(dtype, *shape, seed=0):
+    limits = ml_dtypes.iinfo(dtype)
+    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
 def plainly(model, feed):

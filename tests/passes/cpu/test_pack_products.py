@@ -19,7 +19,7 @@ from suture.passes.cpu import pack_products
 from suture.runtime.compile import disk_cache
 from suture.runtime.platforms import PLATFORMS
 from suture.runtime.weights.prepared import prepare
-from tests.passes.cpu.processors import FLAGS, as_on, needs_kernels, plainly, run
+from tests.passes.cpu.processors import FLAGS, as_on, integers, needs_kernels, plainly, run
 from tests.support import normal, parse, relative_error, run_onnxruntime
 
 pytestmark = needs_kernels
@@ -28,11 +28,6 @@ MICROSOFT = ', "com.microsoft": 1'
 
 def rounded(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float32)
-
-
-def integers(dtype, *shape, seed=0):
-    limits = ml_dtypes.iinfo(dtype)
-    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
 def linear(w, bias):
@@ -190,10 +185,10 @@ def test_convolutions_agree_with_onnxruntime(data, rank, channels):
     def draw(low, high, count=rank):
         return data.draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
 
-    kernel, x = draw(1, 4), normal(2, channels, *draw(4, 12))
+    kernel, dilations, x = draw(1, 4), draw(1, 2), normal(2, channels, *draw(7, 12))
     axes = ", ".join("abcd"[: x.ndim])
     text = f"""g (float{list(x.shape)} x) => (float[{axes}] y) {{
-        c = Conv<strides={draw(1, 3)}, pads={draw(0, 5, 2 * rank)}>(x, w, bias) y = Relu(c)
+        c = Conv<strides={draw(1, 3)}, dilations={dilations}, pads={draw(0, 5, 2 * rank)}>(x, w, bias) y = Relu(c)
     }}"""
     model = parse(text, w=normal(19, channels, *kernel), bias=normal(19))
     assert relative_error(run(model, {"x": x}), run_onnxruntime(model, {"x": x})["y"]) < 1e-6

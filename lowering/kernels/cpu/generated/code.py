@@ -158,10 +158,13 @@ class Function:
             yield index
 
     def vectors(self, start: Any, stop: Value, lanes: int) -> Iterator[tuple[Value, int]]:
-        """Two loops, over the whole vectors in a range and over the scalars left. Yields the index and the lanes."""
-        whole = stop - (stop - start) % lanes
-        for width, first, last in ((lanes, start, whole), (1, whole, stop)):
-            yield from ((index, width) for index in self.range(first, last, width))
+        """Two loops: one over vectors, the last of which overlaps the one before, and one for a range too short.
+
+        Yields the index and the lanes.
+        """
+        for is_long in self.either(stop - start >= lanes):
+            for index in self.range(start, stop, lanes if is_long else 1):
+                yield (index.at_most(stop - lanes), lanes) if is_long else (index, 1)
 
     @contextlib.contextmanager
     def carrying(self, start: Any, stop: Any, step: Any, state: list[Value]) -> Iterator[tuple[Value, list[Value]]]:

@@ -1,10 +1,12 @@
-"""ONNX's elementwise ops, on generated float32 values. Each keeps a NaN, and errs about as XLA's does."""
+"""ONNX's elementwise ops, on generated 32-bit values. Each keeps a NaN, and errs about as XLA's does."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .code import F32, I32, Value
+import numpy as np
+
+from .code import F32, I8, I32, Value
 
 # erf(x) / x as a quotient of polynomials in x², with the coefficients that XLA uses. Past the bound it rounds to 1.
 _ERF_ABOVE = (
@@ -21,8 +23,9 @@ _ERF_BELOW = (
 _ERF_BOUND = 3.7439211627767994
 _TANH_SERIES, _TANH_SERIES_BOUND = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0), 0.3
 _LOG_2_HIGH = 0.693359375  # few enough bits that its multiples are exact
-# Adding this rounds a float to an integer, and leaves that in the low bits with the bias of an exponent.
-_ROUNDER = 1.5 * 2**23 + 127
+# Adding the first rounds a float to an integer, and leaves that in the low bits. The second adds an exponent's bias.
+_WHOLE = 1.5 * 2**23
+_ROUNDER = _WHOLE + 127
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -75,10 +78,30 @@ def _cast(x: Value, **attrs: Any) -> Value:
     return x if x.is_float else x.cast("sitofp", F32)
 
 
+def quantize(x: Value, scale: Value | None = None, zero: Value | None = None, *, is_signed: bool) -> Value:
+    """A NaN gets the lowest code."""
+    zero = x.f.constant(0, I32) if zero is None else zero
+    lowest, steps = _cast((-128 if is_signed else 0) - zero), x if scale is None else x / scale
+    steps = (steps > lowest).choose(steps, lowest).at_most(lowest + 255)
+    return (steps + _WHOLE).view(I32) + (zero - int(np.float32(_WHOLE).view(np.int32)))
+
+
+def _dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
+    return _cast(x if zero is None else x - zero) * scale
+
+
+def load_widened(address: Value, dtype: np.dtype, lanes: int = 1) -> Value:
+    """Bytes become 32-bit integers."""
+    if dtype.itemsize == 1:
+        return address.f.load(address, I8, lanes).cast("sext" if dtype == np.int8 else "zext", I32)
+    return address.f.load(address, F32 if dtype == np.float32 else I32, lanes)
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Add": Value.__add__,
     "Cast": _cast,
     "Clip": _clip,
+    "DequantizeLinear": _dequantize,
     "Div": Value.__truediv__,
     "Erf": _erf,
     "Gelu": _gelu,
@@ -86,6 +109,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
     "LeakyRelu": lambda x, alpha=0.01: (x > 0).choose(x, x * alpha),
     "Mul": Value.__mul__,
+    "QuantizeLinear": quantize,
     "Relu": lambda x: x.at_least(0),
     "Sigmoid": _sigmoid,
     "Sub": Value.__sub__,

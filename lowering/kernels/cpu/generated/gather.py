@@ -28,21 +28,28 @@ class Windows(NamedTuple):
     stride_across: Any = 1
     top: Any = 0
     left: Any = 0
+    dilation_down: Any = 1
+    dilation_across: Any = 1
 
     @property
     def depth(self) -> Any:
         return self.taps_down * self.taps_across * self.channels
 
+    @property
+    def are_pixels(self) -> bool:
+        """Whether the images are the rows as they stand."""
+        return self[3:] == Windows(*self[:3], self.height, self.width)[3:]
+
 
 @functools.cache
 def row_gatherer(panels: Panels, dtype: np.dtype) -> int:
-    """The address of `gather(x, first_row, rows, to, stride, padded_depth, fill, *windows)`.
+    """The address of `gather(x, first_row, rows, to, stride, padded_depth, fill, needs_sums, *windows)`.
 
-    Bytes become unsigned, as `fill` must be, which stands for what lies outside an image. Each row of them is followed
-    by its sum, in the last four bytes of its stride.
+    Bytes become unsigned, as `fill` must be, which stands for what lies outside an image. With `needs_sums`, each row
+    of them is followed by its sum, in the last four bytes of its stride.
     """
-    f = Function("gather", 7 + len(Windows._fields))
-    x, first, rows, to, stride, padded_depth, fill, *sizes = f.arguments
+    f = Function("gather", 8 + len(Windows._fields))
+    x, first, rows, to, stride, padded_depth, fill, needs_sums, *sizes = f.arguments
     at, element = Windows(*sizes), _ELEMENTS[panels.left_type.itemsize]
     size, source_size = bytes_of(element), dtype.itemsize
     lanes = panels.lanes * 4 // max(size, source_size)
@@ -63,9 +70,8 @@ def row_gatherer(panels: Panels, dtype: np.dtype) -> int:
             f.prefetch(start + index * source_size + ahead)
 
     def copy(start: Value, target: Value, count: Value) -> None:
-        for is_long in f.either(count >= lanes):
-            for index in f.range(0, count, lanes if is_long else 1):  # the last vector overlaps the one before
-                move(start, target, *((index.at_most(count - lanes), lanes) if is_long else (index, 1)))
+        for index, width in f.vectors(0, count, lanes):
+            move(start, target, index, width)
 
     def pad(target: Value, count: Value, value: Value) -> None:
         """It runs on into what is written next, or into the row's spare line."""
@@ -74,20 +80,30 @@ def row_gatherer(panels: Panels, dtype: np.dtype) -> int:
 
     line = first // at.windows_across
     place = [line // at.windows_down, line % at.windows_down, first % at.windows_across]
+    joined = at.dilation_across.equals(1).choose(at.taps_across, 1)  # the taps that lie side by side
+    run = joined * at.channels
     with f.carrying(0, rows, 1, place) as (row, (image, down, across)):
-        left, run = across * at.stride_across - at.left, at.taps_across * at.channels
-        before = (left * -1).at_least(0).at_most(at.taps_across) * at.channels
-        until = ((at.width - left).at_most(at.taps_across) * at.channels).at_least(before)
         for tap in f.range(0, at.taps_down):
-            y, target = down * at.stride_down - at.top + tap, to + row * stride + tap * run * size
-            end = ((y >= 0) & (y < at.height)).choose(until, before)
-            start = x + (((image * at.height + y) * at.width + left) * at.channels + before) * source_size
-            pad(target, before, outside)
-            copy(start, target + before * size, end - before)
-            pad(target + end * size, run - end, outside)
+            y = down * at.stride_down - at.top + tap * at.dilation_down
+            for side in f.range(0, at.taps_across, joined):
+                left = across * at.stride_across - at.left + side * at.dilation_across
+                target = to + row * stride + (tap * at.taps_across + side) * at.channels * size
+                start = x + ((image * at.height + y) * at.width + left) * at.channels * source_size
+                has_line = (y >= 0) & (y < at.height)
+                for is_inside in f.either(has_line & (left >= 0) & (left + joined <= at.width)):
+                    if is_inside:
+                        is_short = (run < lanes) & ((at.height - 1 - y) * at.width * at.channels >= lanes)
+                        copy(start, target, is_short.choose(lanes, run))  # it runs on, as `pad` does
+                        continue
+                    before = (left * -1).at_least(0).at_most(joined) * at.channels
+                    end = has_line.choose(((at.width - left).at_most(joined) * at.channels).at_least(before), before)
+                    pad(target, before, outside)
+                    copy(start + before * source_size, target + before * size, end - before)
+                    pad(target + end * size, run - end, outside)
         pad(to + row * stride + at.depth * size, padded_depth - at.depth, zero)
         if panels.is_integer:
-            f.store(to + (row + 1) * stride - 4, _sum(f, to + row * stride, padded_depth, element, panels))
+            with f.when(needs_sums > 0):
+                f.store(to + (row + 1) * stride - 4, _sum(f, to + row * stride, padded_depth, element, panels))
         if panels.method is Method.ROUNDED_CODES:
             for index in f.range(0, padded_depth, panels.block):
                 _round_block(f, to + row * stride + 4 * index, panels)
@@ -103,7 +119,7 @@ def gather_floats(
 ) -> None:
     """Gathers rows of float32 that lie `pitch` elements apart. `to` is the address, the stride and the padded depth."""
     windows = Windows(1, count * pitch, 1, 1, count, taps_across=length, stride_across=pitch)
-    f.call(row_gatherer(panels, np.dtype(np.float32)), start, 0, count, *to, 0, *windows)
+    f.call(row_gatherer(panels, np.dtype(np.float32)), start, 0, count, *to, 0, 0, *windows)
 
 
 def _sum(f: Function, row: Value, depth: Value, element: Any, panels: Panels) -> Value:

@@ -44,7 +44,7 @@ def panel_product(panels: Panels) -> int:
 def _by_chunks(f: Function, panels: Panels, expands: bool) -> None:
     """With `expands`, each chunk is first stored as float32."""
     left, stride, rows, panel, steps, sums = f.arguments
-    used = Panels(Method.FLOATS, panels.lanes) if expands else panels
+    used = Panels(Method.FLOATS, panels.lanes, columns=panels.columns) if expands else panels
     turns_in_step = panels.step // used.step
     chunk = max(_CHUNK_BYTES[panels.lanes] // (used.step_bytes * turns_in_step), 1)
     floats = f.reserve(chunk * turns_in_step * used.step_bytes if expands else 0)

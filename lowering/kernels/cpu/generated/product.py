@@ -5,24 +5,24 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import jax
-import ml_dtypes
 import numpy as np
 
 from .....graph.epilogue import Step
 from .....graph.processor import Processor
 from .....graph.weights.panels import HALVES_MARK, MAX_ROWS_BYTES, Method, Panels
 from . import instructions, winograd
-from .code import F32, I8, I32, I64, Function, Value
-from .functions import FUNCTIONS
+from .code import F32, I8, I32, I64, Value
+from .epilogue import Epilogue
 from .gather import Windows, row_gatherer
 from .multiply import SUMS_STRIDE, SUMS_WIDTH, panel_product
 from .threads import Kernel, launch, processor, threads_for
 
 _MIN_ROWS, _MAX_ROWS = 36, 192
+# More columns repay a copy of the rows that lies well in the cache.
+_MAX_COLUMNS_IN_PLACE = 256
 # For the choice of tasks: the products that a lane does in a cycle, and the bytes that a core reads from far memory.
 _PRODUCTS = {
     Method.HALVES: 4,
@@ -36,45 +36,35 @@ _FAR_BYTES = 6
 _TASK_CYCLES, _ROW_CYCLES = 400, 60
 
 
-class Extent(Enum):
-    """What an operand of an epilogue has a value for."""
-
-    ALL = auto()
-    COLUMN = auto()
-    ELEMENT = auto()
-
-
 @dataclass(frozen=True)
 class _Variant:
     panels: Panels
     source: np.dtype
-    steps: tuple[Step, ...]
-    extents: tuple[Extent, ...]
-    result: np.dtype
+    epilogue: Epilogue
 
 
 def product(
     panels: Panels,
     windows: Windows,
     operands: Sequence[Any],
+    terms: Sequence[Any],
     steps: tuple[Step, ...],
     result: jax.ShapeDtypeStruct,
     is_winograd: bool = False,
 ) -> Any:
-    """`operands` are the left one, the panels, for integers its zero point and their table, and the epilogue's."""
+    """`operands` are the left one, the panels, and for integers its zero point and their table."""
     rows, columns, write, most = math.prod(result.shape[:-1]), result.shape[-1], _product, _MAX_ROWS
-    image = windows.windows_down, windows.windows_across
+    image, source = (windows.windows_down, windows.windows_across), np.dtype(operands[0].dtype)
     if is_winograd:
         down, across = (-(-size // 2) for size in image)
         windows = Windows(*windows[:3], down, across, 4, 4, 2, 2, windows.top, windows.left)
         rows, write, most = result.shape[0] * down * across, _winograd_convolution, winograd.MAX_TILES
     height, span, threads = _divide(panels, rows, depth := windows.depth, columns, most, processor())
     spans = -(-columns // span)
-    sizes = rows, columns, height, span, spans, panels.steps(depth), panels.row_bytes(depth), *image, *windows
-    by_size = {columns: Extent.COLUMN, 1: Extent.ALL}
-    extents = tuple(by_size.get(each.size, Extent.ELEMENT) for each in operands[4 if panels.is_integer else 2 :])
-    variant = _Variant(panels, np.dtype(operands[0].dtype), steps, extents, np.dtype(result.dtype))
-    return launch(write, variant, operands, result, sizes, -(-rows // height) * spans, threads)
+    in_place = windows.are_pixels and columns <= _MAX_COLUMNS_IN_PLACE and panels.reads_in_place(source, depth)
+    sizes = rows, columns, height, span, spans, panels.steps(depth), panels.row_bytes(depth), in_place, *image, *windows
+    variant = _Variant(panels, source, Epilogue.of(steps, terms, result, panels.lanes))
+    return launch(write, variant, [*operands, *terms], result, sizes, -(-rows // height) * spans, threads)
 
 
 @functools.lru_cache(1024)
@@ -123,13 +113,16 @@ def _tasks(f: Kernel, gather: Callable[[Value, Value], Any]) -> Iterator[tuple[V
 
 
 def _product(f: Kernel, variant: _Variant) -> None:
-    panels, columns, (steps, stride, _, _, *windows) = variant.panels, f.sizes[1], f.sizes[5:]
-    x, weights, *others, result = f.buffers
-    left, sums = f.scratch(MAX_ROWS_BYTES), f.scratch(_MAX_ROWS * SUMS_STRIDE)
-    zero = f.constant(0)
+    panels, columns, (steps, stride, in_place, _, _, *windows) = variant.panels, f.sizes[1], f.sizes[5:]
+    x, weights, *others = f.buffers
+    copy, sums = f.scratch(MAX_ROWS_BYTES), f.scratch(_MAX_ROWS * SUMS_STRIDE)
+    zero = has_zeros = f.constant(0)
     if panels.is_integer:
-        zero_point, table, *others = others
+        zero_point, table = others[:2]
         zero = (f.load(zero_point, I8) ^ (-128 if variant.source == np.int8 else 0)).cast("zext", I64)
+        has_zeros = f.load(table + 8 * columns, I32).cast("zext", I64)
+    is_copied = in_place <= has_zeros
+    stride = is_copied.choose(stride, Windows(*windows).depth * variant.source.itemsize)
     multiply, depth, panel_bytes = f.constant(panel_product(panels)), steps * panels.step, steps * panels.step_bytes
     if panels.may_be_halves:
         end = weights + (columns + (panels.width - 1)) // panels.width * panel_bytes
@@ -139,40 +132,43 @@ def _product(f: Kernel, variant: _Variant) -> None:
         panel_bytes = steps * panels.step_bytes  # a step has as many bytes either way
 
     def gather(top: Value, count: Value) -> None:
-        f.call(row_gatherer(panels, variant.source), x, top, count, left, stride, depth, zero, *windows)
+        with f.when(is_copied):
+            f.call(row_gatherer(panels, variant.source), x, top, count, copy, stride, depth, zero, has_zeros, *windows)
 
     if panels.is_tiled:
         instructions.Tiles(f).start()
     for top, count, first, last in _tasks(f, gather):
+        left = is_copied.choose(copy, x + top * stride)
         for start in f.range(first, last, SUMS_WIDTH):
             stop = (start + SUMS_WIDTH).at_most(last)
             for column in f.range(start, stop, panels.width):
                 panel = weights + column // panels.width * panel_bytes
                 f.call(multiply, left, stride, count, panel, steps, sums + (column - start) * 4)
             for row in f.range(0, count):
-
-                def total(column: Value, lanes: int, row: Value = row, start: Value = start) -> Value:
-                    address = sums + row * SUMS_STRIDE + (column - start) * 4
-                    if not panels.is_integer:
-                        return f.load(address, F32, lanes)
-                    column_sums, zeros = (f.load(table + (k * columns + column) * 4, I32, lanes) for k in range(2))
-                    row_sum = f.load(left + (row + 1) * stride - 4, I32)
-                    return f.load(address, I32, lanes) - column_sums * zero.cast("trunc", I32) - zeros * row_sum
-
-                _finish_row(f, variant, total, others, result, (top + row) * columns, start, stop)
+                own = sums + row * SUMS_STRIDE - 4 * start
+                total = functools.partial(_load_sums, own)
+                if panels.is_integer:
+                    with f.when(has_zeros > 0):
+                        row_sum = f.load(left + (row + 1) * stride - 4, I32)
+                        for column in f.range(start, stop, panels.lanes):
+                            found = _centred(own, table + 4 * columns, row_sum, column, panels.lanes)
+                            f.store(own + 4 * column, found)
+                    total = functools.partial(_centred, own, table, zero.cast("trunc", I32))
+                variant.epilogue.finish_row(f, total, f.buffers, (top + row) * columns, start, stop)
     if panels.is_tiled:
         instructions.Tiles(f).stop()
 
 
 def _winograd_convolution(f: Kernel, variant: _Variant) -> None:
-    panels, columns, (steps, stride, height, width, *windows) = variant.panels, f.sizes[1], f.sizes[5:]
-    (x, weights, *others, result), at = f.buffers, Windows(*windows)
+    panels, columns, (steps, stride, _, height, width, *windows) = variant.panels, f.sizes[1], f.sizes[5:]
+    (x, weights), at = f.buffers[:2], Windows(*windows)
     left, sums = f.scratch(MAX_ROWS_BYTES), f.scratch(_MAX_ROWS * SUMS_STRIDE)
 
     def gather(top: Value, count: Value) -> None:
         for row in f.range(0, count):  # one at a time, so that each is transformed in the nearest cache
-            f.call(row_gatherer(panels, variant.source), x, top + row, 1, left + row * stride, stride, at.depth, 0, *at)
-            winograd.transform_window(f, panels, left + row * stride, at.channels)
+            own = left + row * stride
+            f.call(row_gatherer(panels, variant.source), x, top + row, 1, own, stride, at.depth, 0, 0, *at)
+            winograd.transform_window(f, panels, own, at.channels)
 
     for top, count, first, last in _tasks(f, gather):
         for start in f.range(first, last, panels.width):
@@ -189,33 +185,14 @@ def _winograd_convolution(f: Kernel, variant: _Variant) -> None:
                     total = functools.partial(_load_sums, winograd.sums_of(panels, own, corner) - 4 * start)
                     with f.when((line < height) & (pixel < width)):
                         offset, stop = ((image * height + line) * width + pixel) * columns, start + panels.width
-                        _finish_row(f, variant, total, others, result, offset, start, stop.at_most(last))
+                        variant.epilogue.finish_row(f, total, f.buffers, offset, start, stop.at_most(last))
 
 
 def _load_sums(sums: Value, column: Value, lanes: int) -> Value:
     return sums.f.load(sums + 4 * column, F32, lanes)
 
 
-def _finish_row(
-    f: Function,
-    variant: _Variant,
-    total: Callable[[Value, int], Value],
-    operands: Sequence[Value],
-    result: Value,
-    offset: Value,
-    start: Value,
-    stop: Value,
-) -> None:
-    for column, lanes in f.vectors(start, stop, variant.panels.lanes):
-        values = [total(column, lanes)]
-        for extent, address in zip(variant.extents, operands):
-            if extent is Extent.ALL:
-                values.append(f.load(address, F32).spread(lanes))
-            else:
-                index = column if extent is Extent.COLUMN else offset + column
-                values.append(f.load(address + 4 * index, F32, lanes))
-        for step in variant.steps:
-            arguments = (None if position is None else values[position] for position in step.positions)
-            values.append(FUNCTIONS[step.kind](*arguments, **dict(step.attrs)))
-        y = instructions.to_halves(values[-1]) if variant.result == ml_dtypes.bfloat16 else values[-1]
-        f.store(result + (offset + column) * variant.result.itemsize, y)
+def _centred(sums: Value, table: Value, factor: Value, column: Value, lanes: int) -> Value:
+    """Integer sums, less what a zero point has added to them."""
+    total, entry = (sums.f.load(each + 4 * column, I32, lanes) for each in (sums, table))
+    return total - entry * factor

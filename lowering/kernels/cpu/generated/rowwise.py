@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .code import F32, I8, I32, Value, vector
+from . import functions
+from .code import F32, I8, Value, vector
 from .threads import Kernel, launch, processor, threads_for
 
 _TASK_SIZE = 1 << 14
@@ -64,18 +65,16 @@ def _extremes(f: Kernel, lanes: int) -> None:
 
 def quantize(x: Any, scale: Any, zero: Any) -> Any:
     """To the bytes of `zero`'s type, with one scale."""
-    variant, result = (processor().lanes, zero.dtype == np.int8), jax.ShapeDtypeStruct(x.shape, zero.dtype)
+    variant, result = (processor().lanes, np.dtype(zero.dtype)), jax.ShapeDtypeStruct(x.shape, zero.dtype)
     return launch(
         _quantize, variant, [x, scale, zero], result, [x.size], math.ceil(x.size / _TASK_SIZE), threads_for(x.size / 2)
     )
 
 
-def _quantize(f: Kernel, variant: tuple[int, bool]) -> None:
-    (x, scale, zero, y), (size,), (lanes, is_signed) = f.buffers, f.sizes, variant
-    divisor, lowest = f.load(scale, F32), -128 if is_signed else 0
-    offset = f.load(zero, I8).cast("sitofp" if is_signed else "uitofp", F32)
+def _quantize(f: Kernel, variant: tuple[int, np.dtype]) -> None:
+    (x, scale, zero, y), (size,), (lanes, dtype) = f.buffers, f.sizes, variant
+    tables = f.load(scale, F32), functions.load_widened(zero, dtype)
     for task in f.tasks():
         for index, width in f.vectors(task * _TASK_SIZE, ((task + 1) * _TASK_SIZE).at_most(size), 4 * lanes):
-            steps = f.elementwise("roundeven", f.load(x + 4 * index, F32, width) / divisor) + offset
-            steps = steps.equals(steps).choose(steps, 0).at_least(lowest).at_most(lowest + 255)
-            f.store(y + index, steps.cast("fptosi", I32).cast("trunc", I8))
+            codes = functions.quantize(f.load(x + 4 * index, F32, width), *tables, is_signed=dtype == np.int8)
+            f.store(y + index, codes.cast("trunc", I8))

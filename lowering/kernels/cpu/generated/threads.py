@@ -124,6 +124,15 @@ def launch(
     return jax.ffi.ffi_call(_names[key], results, vmap_method="sequential")(plan, *operands)
 
 
+def unwritten(result: jax.ShapeDtypeStruct, number: int, awaited: Sequence[Any]) -> Any:
+    """Memory with any contents, once `awaited` are computed. XLA would merge calls that had the same `number`."""
+    return launch(_nothing, None, awaited, jax.ShapeDtypeStruct(result.shape, result.dtype), [number], 0, 1)
+
+
+def _nothing(f: Kernel, _: None) -> None:
+    pass
+
+
 def _address(name: str) -> int | None:
     return ctypes.cast(getattr(_libc, name), ctypes.c_void_p).value
 
