@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 QUANTIZING = {"DequantizeLinear", "QuantizeLinear"}
 KINDS = {"Add", "Cast", "Clip", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Relu"} | {
-    "Sigmoid", "Sub", "Tanh", *QUANTIZING
+    "PRelu", "Sigmoid", "Sub", "Tanh", *QUANTIZING
 }  # fmt: skip
 
 

@@ -22,7 +22,7 @@ MAX_KEYS, MAX_HEAD_SIZE, MAX_KEYS_SIZE = 2048, 256, 1 << 17
 HALVES_MARK = 0x7FC0BF16  # a NaN
 # The most weights of a column that a sliding kernel takes.
 MAX_TAPS = 4096
-TABLE_END = 16
+TABLE_END = 16  # the entries that follow those of the columns in a `ColumnTable`
 _UNROLLED_GROUPS = 4
 
 

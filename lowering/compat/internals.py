@@ -70,3 +70,11 @@ def pruned(traced: Any, wanted: Sequence[bool]) -> tuple[Callable[..., list[Any]
     """The part of a closed jaxpr that gives the `wanted` results, as a function, and which arguments it still takes."""
     jaxpr, is_read = importlib.import_module("jax.interpreters.partial_eval").dce_jaxpr(traced.jaxpr, list(wanted))
     return functools.partial(jax.core.eval_jaxpr, jaxpr, traced.consts), is_read
+
+
+@probe(otherwise=None)
+def evaluated(traced: Any, variables: Sequence[Any], arguments: Sequence[Any]) -> list[Any] | None:
+    """The results of a closed jaxpr, and then the values of these variables in it."""
+    jaxpr = traced.jaxpr
+    jaxpr = jaxpr.replace(outvars=[*jaxpr.outvars, *variables], debug_info=jaxpr.debug_info.with_unknown_names())
+    return jax.core.eval_jaxpr(jaxpr, traced.consts, *arguments)

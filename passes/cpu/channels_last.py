@@ -106,9 +106,11 @@ class _Mover:
         """The node in the new layout, if it has a form there."""
         rank, attrs = len(sizes(node.outputs[0])), dict(node.attrs)
         if node.kind == "BatchNormalization" and node.inputs[0] in self._moved:
-            rows = b.Flatten(self._moved[node.inputs[0]], axis=-1)
+            dims = _rotated(node.outputs[0])
+            rows = typed(b.Flatten(self._moved[node.inputs[0]], axis=-1), (math.prod(dims[:-1]), dims[-1]))
             y, *statistics = b.node(node.op, [rows, *node.inputs[1:]], len(node.outputs), **attrs)
-            return [b.Reshape(y, _rotated(node.outputs[0])), *statistics]
+            y.dtype, y.dims = rows.dtype, rows.dims
+            return [b.Reshape(y, dims), *statistics]
         if node.kind == "DynamicQuantizeLinear":
             return b.node(node.op, [self._moved[node.inputs[0]]], len(node.outputs))
         if len(node.outputs) > 1:

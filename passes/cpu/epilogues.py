@@ -10,7 +10,7 @@ import onnx
 from ...graph import Builder, Model, Node, Tensor, dtypes, prune, rewrite
 from ...graph.epilogue import KINDS, QUANTIZING, Step, as_text
 from ...graph.normalize.rewrites.registry import KEPT
-from ...graph.traits import RESHAPES, is_static, literal, sizes
+from ...graph.traits import RESHAPES, is_static, literal, sizes, typed
 from ...graph.weights.panels import Method
 from .matrices import is_bytes
 
@@ -21,6 +21,7 @@ _VIEWS = RESHAPES | {"Identity"}
 
 
 def absorb_epilogues(model: Model) -> None:
+    rewrite(model, _spell_out_norm)
     graph = model.graph
     order, outputs = {node: position for position, node in enumerate(graph.nodes)}, set(graph.outputs)
     products = [node for node in graph.nodes if node.kind == PRODUCT]
@@ -37,6 +38,17 @@ def absorb_epilogues(model: Model) -> None:
         y = node.outputs[0]
         if node.kind == PRODUCT and y.dtype == np.float32 and y not in graph.outputs and _is_only_rounded(y):
             node.attrs["to"], y.dtype = onnx.TensorProto.BFLOAT16, dtypes.from_onnx(onnx.TensorProto.BFLOAT16)
+
+
+def _spell_out_norm(b: Builder, node: Node) -> Tensor | None:
+    """A batch normalization of rows by stored statistics, as elementwise ops."""
+    if node.kind != "BatchNormalization" or node.attrs.get("training_mode") or not is_static(node):
+        return None
+    (x, scale, bias, mean, variance), dims = node.inputs, sizes(node.inputs[0])
+    if len(dims) != 2 or any(tensor.dtype != np.float32 for tensor in node.inputs):
+        return None
+    factor = typed(b.Div(scale, b.Sqrt(b.Add(variance, node.attrs.get("epsilon", 1e-5)))), dims[1:])
+    return b.Add(typed(b.Mul(typed(b.Sub(x, mean), dims), factor), dims), bias)
 
 
 def _followers(product: Node, order: Mapping[Node, int], outputs: Collection[Tensor]) -> list[Node]:

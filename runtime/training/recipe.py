@@ -82,7 +82,7 @@ class Recipe:
                 else default_optimizer(has_head)
             )
         optimizer = uniform(optimizer)
-        self.update = functools.partial(update, optimizer, target)
+        self.update = functools.partial(update, optimizer, target, executor.placement.mesh is not None)
         size = sum(tensor.weight.size for tensor in self.trained)
         self.keeps_gradients = keep_gradients or target.platform == "cpu" or size <= _FEW_PARAMETERS
         self.history = History()

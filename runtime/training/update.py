@@ -1,5 +1,6 @@
 """The state of a run, and the pure function that advances it."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ...lowering.kernels.cpu.one_pass import in_one_pass
 from ...lowering.tracing.context import Array, Target
 from .norms import norm_on_cpu
 
@@ -76,6 +78,7 @@ def full_gradients(state: State, measured: Measured) -> dict[str, Array]:
 def update(
     optimizer: optax.GradientTransformationExtraArgs,
     target: Target,
+    has_mesh: bool,
     state: State,
     measured: Measured,
     again: Callable[[dict[str, Array]], Measured] | None = None,
@@ -104,7 +107,8 @@ def update(
         return jax.tree.map(lambda value, like: jnp.asarray(value, like.dtype), new, old)
 
     if target.platform == "cpu":  # here a selection makes XLA copy the optimizer's state, and a branch does not
-        state = jax.lax.cond(is_good, advanced, lambda old, _: old, state, gradients)
+        advance = advanced if has_mesh else functools.partial(in_one_pass, advanced)
+        state = jax.lax.cond(is_good, advance, lambda old, _: old, state, gradients)
     else:  # a branch would make the device wait for the host
         state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), advanced(state, gradients), state)
     state = _rescaled(state, is_good, has_loss & ~is_good)

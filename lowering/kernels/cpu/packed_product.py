@@ -84,8 +84,8 @@ def rounded_product(a: Array, b: Array, c: Array = None, *, kind: str, method: s
     if not is_large or a.dtype != np.float32 or rows.shape[-1] != depth or not panels.takes(depth):
         return lower(kind, a, b, *([] if c is None else [c]), **attrs)
     result = jax.ShapeDtypeStruct((*rows.shape[:-1], columns), np.float32)
-    rows = transposed(a) if attrs.get("transA") and a.ndim == 2 else rows
-    y = product(panels, _windows(rows.shape)[0], [rows, packed(panels, b, is_transposed)], (), (), result)
+    rows = transposed(a, b) if attrs.get("transA") and a.ndim == 2 else rows
+    y = product(panels, _windows(rows.shape)[0], [rows, packed(panels, b, is_transposed, rows)], (), (), result)
     return finish_gemm(y, c, attrs.get("alpha", 1.0), attrs.get("beta", 1.0))
 
 

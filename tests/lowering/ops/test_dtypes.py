@@ -48,8 +48,10 @@ def test_all_types(node, inputs):
         dtype = dtypes.from_onnx(onnx.TensorProto.DataType.Value(name))
         typed = [x.astype(dtype) if is_tied else x for x, is_tied in zip(inputs, tied)]
         is_exact = all((x == y.astype(np.complex64)).all() for x, y in zip(inputs, typed))
+        held = [x.real.astype(y.dtype) for x, y in zip(typed, inputs)]
+        results = expected if is_exact else backend.run_node(node, held)  # Unique's shape depends on the values
         outputs = [position for position, output in enumerate(node.output) if output]
-        for position, found, wanted in zip(outputs, backend.run_node(node, typed), expected, strict=True):
+        for position, found, wanted in zip(outputs, backend.run_node(node, typed), results, strict=True):
             if definition.output_type(position) == formal:
                 assert found.dtype == dtype, name
             assert found.shape == wanted.shape, name

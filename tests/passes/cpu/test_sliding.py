@@ -83,3 +83,15 @@ def test_pools_of_maxima(geometry, shape):
     assert relative_error(run(model, {"x": x}, products=2), run_onnxruntime(model, {"x": x})["y"]) < 1e-6
     x.flat[0] = np.nan
     assert np.isnan(run(model, {"x": x}, products=2)[0].reshape(21, -1)[:, 0]).all()
+
+
+@pytest.mark.parametrize("groups", [1, 12])
+def test_a_norm_that_the_exporter_did_not_fold_joins_the_epilogue(groups):
+    x, tables = normal(2, 12, 6, 5), {name: normal(12, seed=k) for k, name in enumerate(("scale", "bias", "mean"))}
+    ops = f"""c = Conv<group={groups}>(x, w)
+        n = BatchNormalization<epsilon=0.1>(c, scale, bias, mean, variance) y = PRelu(n, slope)"""
+    model = network(
+        ops, x, w=normal(12, 12 // groups, 3, 3), variance=normal(12) ** 2, slope=normal(12, 1, 1), **tables
+    )
+    assert relative_error(run(model, {"x": x}), run_onnxruntime(model, {"x": x})["y"]) < 1e-6
+    assert not {"BatchNormalization", "Sub", "PRelu"} & set(run.kinds)

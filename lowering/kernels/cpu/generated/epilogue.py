@@ -11,7 +11,7 @@ import numpy as np
 from .....graph.epilogue import Step
 from . import instructions
 from .code import I8, Function, Value
-from .functions import FUNCTIONS, load_widened
+from .functions import apply_steps, load_widened
 
 
 class Extent(Enum):
@@ -56,10 +56,8 @@ class Epilogue:
                 else:
                     index = column if extent is Extent.COLUMN else offset + column
                     values.append(load_widened(address + dtype.itemsize * index, dtype, lanes))
-            for step in self.steps:
-                arguments = (None if position is None else values[position] for position in step.positions)
-                values.append(FUNCTIONS[step.kind](*arguments, **dict(step.attrs)))
-            f.store(result + (offset + column) * self.result.itemsize, self._narrowed(values[-1]))
+            y = self._narrowed(apply_steps(self.steps, values)[-1])
+            f.store(result + (offset + column) * self.result.itemsize, y)
 
     def _narrowed(self, y: Value) -> Value:
         if self.result == ml_dtypes.bfloat16:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .....graph.epilogue import Step
 from .code import F32, I8, I32, Value
 
 # erf(x) / x as a quotient of polynomials in x², with the coefficients that XLA uses. Past the bound it rounds to 1.
@@ -109,9 +110,20 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
     "LeakyRelu": lambda x, alpha=0.01: (x > 0).choose(x, x * alpha),
     "Mul": Value.__mul__,
+    "PRelu": lambda x, slope: (x > 0).choose(x, x * slope),
     "QuantizeLinear": quantize,
     "Relu": lambda x: x.at_least(0),
     "Sigmoid": _sigmoid,
+    "Sqrt": lambda x: x.f.elementwise("sqrt", x),
     "Sub": Value.__sub__,
     "Tanh": _tanh,
 }
+
+
+def apply_steps(steps: Sequence[Step], operands: Sequence[Value]) -> list[Value]:
+    """The operands, and then each step's result."""
+    values = list(operands)
+    for step in steps:
+        arguments = (None if position is None else values[position] for position in step.positions)
+        values.append(FUNCTIONS[step.kind](*arguments, **dict(step.attrs)))
+    return values

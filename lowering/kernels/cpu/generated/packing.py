@@ -15,18 +15,22 @@ _STRIP = 64
 _INTERLEAVED = (0, 4, 1, 5), (2, 6, 3, 7)
 
 
-def packed(panels: Panels, matrix: Any, is_transposed: bool) -> Any:
-    """What `panels.arranged` gives, but for arbitrary values in the columns past the last."""
+def packed(panels: Panels, matrix: Any, is_transposed: bool, after: Any) -> Any:
+    """What `panels.arranged` gives, but for arbitrary values in the columns past the last.
+
+    It waits for the array `after`. XLA would otherwise pack every weight at the start of a step, and hold them all.
+    """
     depth, columns = matrix.shape[::-1] if is_transposed else matrix.shape
     down, across = -(-depth // SQUARE), -(-columns // SQUARE)
     sizes, result = [matrix.shape[1], depth, columns, across], jax.ShapeDtypeStruct(panels.shape(depth, columns), "u1")
-    return launch(_pack, (panels, is_transposed), [matrix], result, sizes, down * across, threads_for(matrix.size / 2))
+    work = down * across, threads_for(matrix.size / 2)
+    return launch(_pack, (panels, is_transposed), [after, matrix], result, sizes, *work)
 
 
 def _pack(f: Kernel, variant: tuple[Panels, bool]) -> None:
     *sizes, across = f.sizes
     for task in f.tasks():
-        f.call(square_packer(*variant), *f.buffers, *sizes, task // across * SQUARE, task % across * SQUARE)
+        f.call(square_packer(*variant), *f.buffers[1:], *sizes, task // across * SQUARE, task % across * SQUARE)
 
 
 @functools.cache
@@ -64,16 +68,16 @@ def square_packer(panels: Panels, is_transposed: bool) -> int:
     return f.compiled()
 
 
-def transposed(matrix: Any) -> Any:
-    """Of float32. XLA's own loop is several times slower."""
+def transposed(matrix: Any, after: Any) -> Any:
+    """Of float32, once `after` is computed. XLA's own loop is several times slower."""
     if matrix.shape[0] % 4 or matrix.shape[1] % 4:
         return matrix.T
     result, tasks = jax.ShapeDtypeStruct(matrix.shape[::-1], matrix.dtype), -(-matrix.shape[1] // _STRIP)
-    return launch(_transpose, None, [matrix], result, matrix.shape, tasks, threads_for(matrix.size / 2))
+    return launch(_transpose, None, [after, matrix], result, matrix.shape, tasks, threads_for(matrix.size / 2))
 
 
 def _transpose(f: Kernel, _: None) -> None:
-    (matrix, to), (rows, columns) = f.buffers, f.sizes
+    (matrix, to), (rows, columns) = f.buffers[1:], f.sizes
     for task in f.tasks():
         left = task * _STRIP
         for top in f.range(0, rows, _STRIP):

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -107,8 +107,12 @@ def launch(
     sizes: Sequence[int],
     tasks: int,
     threads: int,
+    over: Mapping[int, int] = {},
 ) -> Any:
-    """Traces a call of the kernel that `write(kernel, variant)` writes. One variant serves all `sizes`."""
+    """Traces a call of the kernel that `write(kernel, variant)` writes. One variant serves all `sizes`.
+
+    `over` has, for some of the operands, the result that shares its memory.
+    """
     key = write, variant, len(operands) + len(jax.tree.leaves(results)), len(sizes)
     assert key[2] < _MAX_BUFFERS
     with _lock:
@@ -120,8 +124,11 @@ def launch(
             capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler.compiled()))
             jax.ffi.register_ffi_target(name, capsule, platform="cpu")
             _names[key] = name
-    plan = np.array([tasks, max(min(threads, tasks), 1), *sizes], np.int64)
-    return jax.ffi.ffi_call(_names[key], results, vmap_method="sequential")(plan, *operands)
+    plan = np.array([tasks, max(min(threads, tasks), 1), *sizes], np.int64).view(np.int32)  # which JAX never narrows
+    aliases = {1 + operand: result for operand, result in over.items()}
+    return jax.ffi.ffi_call(_names[key], results, vmap_method="sequential", input_output_aliases=aliases)(
+        plan, *operands
+    )
 
 
 def unwritten(result: jax.ShapeDtypeStruct, number: int, awaited: Sequence[Any]) -> Any:
