@@ -13,10 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-import suture
 from suture.graph.processor import host_processor
 
-from . import graphs
 from .contenders import PREPARE, Contender, Job
 from .export_cache import cached, shipped
 from .workloads import WORKLOADS, Batch, Workload, sentence_pairs, trimmed
@@ -43,10 +41,6 @@ def _speech(rng: np.random.Generator, batch: int) -> Batch:
     return {"input": sound, "state": state, "sr": np.array(16000)}, np.zeros(batch)
 
 
-def _features(rng: np.random.Generator, batch: int) -> Batch:
-    return {"pixel_values": rng.standard_normal((batch, 256, 28, 28), np.float32)}, np.zeros(batch)
-
-
 def _narrow(title: str, like: str, **changes: object) -> Row:
     return _row(f"{title}, bfloat16", like, ("onnxruntime", _FLOAT), ("openvino", _HALF), precision=_HALF, **changes)
 
@@ -64,12 +58,19 @@ ROWS = {
     "minilm-padded-8": _row("MiniLM, 8 pairs padded to 128, int8", "roberta-run", model="minilm-int8"),
     "roberta-8": _row("RoBERTa-base, 8 x 128, int8", "roberta-run", model="roberta-int8", **_FULL),
     "padded-8": _row("RoBERTa-base, 8 pairs padded to 128, int8", "roberta-run", model="roberta-int8"),
-    "inception-16": _narrow("Six Inception modules, 4 images", "resnet50-run", model="inception", draw=_features),
-    "decoder-16": _narrow("Six layers of SmolLM2, 2 x 128", "roberta-run", model="decoder", batch=2, **_FULL),
+    "mobilenet": _row("MobileNetV2, 4 images", "resnet50-run", model="mobilenet"),
+    "mobilenet-8": _row("MobileNetV2, 4 images, int8", "resnet50-run", model="mobilenet-qdq"),
+    "resnet-8": _row("ResNet-50, 4 images, int8", "resnet50-run", model="resnet50-qdq"),
+    "resnext": _row("ResNeXt-50, 4 images", "resnet50-run", model="resnext"),
+    "resnext-16": _narrow("ResNeXt-50, 4 images", "resnet50-run", model="resnext"),
+    "distilbert-16": _narrow("DistilBERT, 8 x 128", "roberta-run", model="distilbert", **_FULL),
+    "distilbert-padded-16": _narrow("DistilBERT, 8 pairs padded to 128", "roberta-run", model="distilbert"),
+    "distilbert-8": _row("DistilBERT, 8 x 128, int8", "roberta-run", model="distilbert-int8", **_FULL),
+    "distilbert-padded-8": _row("DistilBERT, 8 pairs padded to 128, int8", "roberta-run", model="distilbert-int8"),
     "step-16": _row(
         "RoBERTa-base step, 8 pairs, bfloat16; PyTorch padding to the longest",
         "roberta-step-trimmed",
-        ("torch-eager", _HALF),
+        ("torch-eager", _HALF if host_processor().has_bfloat16 else _FLOAT),  # it would emulate bfloat16, slowly
         precision=_HALF,
         draw=sentence_pairs,
     ),
@@ -88,8 +89,6 @@ def main() -> None:
     os.environ.update(SUTURE_CACHE="off", ORT_DISABLE_TELEMETRY="1")
     print("| work | Suture, ms | peers, ms | ratios | errors: Suture, OpenVINO |\n| --- | --- | --- | --- | --- |")
     for row in (ROWS[name] for name in arguments.rows or ROWS):
-        if row.workload.trains and not host_processor().has_bfloat16:
-            continue  # PyTorch would emulate it, many times slower than its float32
         path = _model(row.workload.model, arguments.models)
         if not arguments.prepare:
             print(_measure(row, path, arguments.seconds), flush=True)
@@ -102,8 +101,12 @@ def _model(name: str, folder: Path | None) -> Path:
         from onnxruntime.quantization import quantize_dynamic
 
         return cached(f"{name}-random", lambda path: quantize_dynamic(_model(name[:-5], folder), path))
-    if build := {"inception": graphs.inception, "decoder": lambda: graphs.smollm2(6, 30_000)}.get(name):
-        return cached(f"{name}-random", lambda path: suture.save(build(), path))
+    if name.endswith("-qdq"):
+        from .quantizing import in_qdq
+
+        feed = next(WORKLOADS["resnet50-run"].batches())[0]
+        # With all 8 bits of its weights, onnxruntime's sums saturate on AVX2.
+        return cached(f"{name}-random", lambda path: in_qdq(_model(name[:-4], folder), path, feed, reduce_range=True))
     if name == "silero":
         return shipped("silero-vad==6.3", "silero_vad.onnx")
     from .models import export

@@ -1,5 +1,6 @@
 """The real models that benchmarks and slow tests use, as PyTorch modules and as ONNX exports."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,6 +36,11 @@ class Architecture:
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
+def _from_timm(name: str) -> Architecture:
+    config = functools.partial(hf.TimmWrapperConfig, architecture=name.partition(".")[0], num_labels=1000)
+    return Architecture(f"timm/{name}", hf.TimmWrapperForImageClassification, config, reads_images=True)
+
+
 ARCHITECTURES = {
     "minilm": Architecture(
         "sentence-transformers/all-MiniLM-L6-v2",
@@ -45,6 +51,9 @@ ARCHITECTURES = {
         "FacebookAI/roberta-base",
         hf.RobertaForSequenceClassification,
         lambda: hf.RobertaConfig(vocab_size=50265, max_position_embeddings=514, type_vocab_size=1),
+    ),
+    "distilbert": Architecture(
+        "distilbert/distilbert-base-uncased", hf.DistilBertForSequenceClassification, hf.DistilBertConfig
     ),
     "distilgpt2": Architecture("distilbert/distilgpt2", hf.GPT2LMHeadModel, lambda: hf.GPT2Config(n_layer=6)),
     "smollm2": Architecture(
@@ -60,6 +69,8 @@ ARCHITECTURES = {
             tie_word_embeddings=True,
         ),
     ),
+    "mobilenet": _from_timm("mobilenetv2_100.ra_in1k"),
+    "resnext": _from_timm("resnext50_32x4d.a1h_in1k"),
     "resnet50": Architecture(
         "microsoft/resnet-50",
         hf.ResNetForImageClassification,

@@ -26,13 +26,13 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnx
 import onnxruntime
-from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from tokenizers import Tokenizer
 
 from . import exported
 from .export_cache import cached
 from .exported import Feed
+from .quantizing import in_qdq
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 SIDE, WINDOW = 128, 64
@@ -118,13 +118,6 @@ def resnet18() -> Path:
     return cached(f"resnet18-{SIDE}", write)
 
 
-def in_qdq(original: Path, result: Path, **options: Any) -> Path:
-    batches = iter([crops(32)])
-    reader = type("Reader", (), {"get_next": lambda _: next(batches, None)})()
-    quantization.quantize_static(original, result, reader, per_channel=True, **options)
-    return result
-
-
 def resnet(options: argparse.Namespace, folder: Path) -> Case:
     original, held_out = resnet18(), crops(128, is_held_out=True)
     expected = run(original, held_out)
@@ -134,7 +127,7 @@ def resnet(options: argparse.Namespace, folder: Path) -> Case:
         return {"squared error": _error(found, expected), "same class": np.mean(found.argmax(1) == expected.argmax(1))}
 
     # Seven bits, with which onnxruntime's sums do not saturate on any CPU.
-    return Case(original, in_qdq(original, folder / "qdq.onnx", reduce_range=True), crops(800), measure)
+    return Case(original, in_qdq(original, folder / "qdq.onnx", crops(32), reduce_range=True), crops(800), measure)
 
 
 def decoder(options: argparse.Namespace, folder: Path) -> Case:

@@ -53,7 +53,7 @@ def test_a_qdq_resnet_is_as_near_the_float_one_as_pytorchs_fake_quantization(tmp
     from benchmarks import recovery
 
     original, feed, labels = recovery.resnet18(), recovery.crops(8, is_held_out=True), np.arange(8) * 99
-    quantized = recovery.in_qdq(original, tmp_path / "qdq.onnx")
+    quantized = recovery.in_qdq(original, tmp_path / "qdq.onnx", recovery.crops(32))
     floats, faked = (fake_quantized_gradients(path, feed["x"], labels) for path in (original, quantized))
     found = suture.Trainer(quantized).compute_gradients(feed, labels)
     rows = [(found[f"{name}_quantized"], faked[f"{name}_quantized"], gradient) for name, gradient in floats.items()]
