@@ -30,6 +30,14 @@ def run_onnxruntime(model, feed):
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
 
 
+def in_float64(module, feed):
+    """Calls a PyTorch module, which it widens. Its float32 gradients can be further from the truth than Suture's."""
+    import torch
+
+    tensors = map(torch.from_numpy, feed.values())
+    return module.double()(*(x.double() if x.is_floating_point() else x for x in tensors))
+
+
 def assert_same_outputs(found, expected, rtol=1e-5, atol=1e-6):
     assert list(found) == list(expected)
     for name, value in expected.items():

@@ -1,4 +1,4 @@
-"""Files of named arrays."""
+"""Writes a file of named arrays."""
 
 import zipfile
 from collections.abc import Mapping
@@ -8,21 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from ..graph.errors import InputError
 from ..graph.weights.files import replacing
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a `.safetensors` or `.npz` file."""
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.numpy.load_file(path)
-        with open(path, "rb") as file:
-            return dict(np.lib.npyio.NpzFile(file))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read {path} as named arrays (.npz or .safetensors): {error}") from None
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

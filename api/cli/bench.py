@@ -32,8 +32,8 @@ def bench(
     """
     from ..graph.io.loading import load
     from ..peer import onnxruntime_runner
+    from ..runtime.data.arrays import read_arrays
     from ..runtime.session import Session
-    from .arrays import read_arrays
 
     loaded = load(model)
     feed = read_arrays(inputs) if inputs else _sample_inputs(loaded, parse_shapes(shape))

@@ -38,7 +38,7 @@ def compile(
     from ..graph.errors import OptionError
     from ..graph.io.loading import load
     from ..runtime.compile.offline import compile_for
-    from .arrays import read_arrays
+    from ..runtime.data.arrays import read_arrays
 
     source, shapes, examples = load(model), parse_shapes(shape), read_arrays(inputs) if inputs else {}
     if twice := sorted(shapes.keys() & examples.keys()):

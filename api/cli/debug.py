@@ -30,8 +30,8 @@ def debug(
       suture debug int4.onnx --against float.onnx --inputs in.npz
     """
     from ..debug import first_difference, first_nan, layer_errors
+    from ..runtime.data.arrays import read_arrays
     from ..runtime.strict_json import strict_json
-    from .arrays import read_arrays
 
     feed, options = read_arrays(inputs) if inputs else {}, {"device": device, "precision": precision}
     if against is not None:

@@ -57,7 +57,7 @@ def _report(path: str) -> Report:
     prune(compiled)
     findings = analyze(restored := model.copy())
     stored = model.initializers
-    for grid in Masters(restored).weights:
+    for grid in () if problem else Masters(restored).weights:  # a refused node may lack its scales
         findings[grid.codes.name] = Finding(PARAMETER, "quantized, and trained through a float master")
 
     record = TorchRecord(restored)

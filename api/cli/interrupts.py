@@ -4,6 +4,7 @@ Python sees a signal only between its own instructions, and XLA may not return t
 hears of each signal too, and ends the process if the command does not.
 """
 
+import _thread
 import contextlib
 import os
 import signal
@@ -14,10 +15,11 @@ import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _STATUS = 130
 _SECONDS_TO_CLEAN_UP = 2.0
+_SECONDS_TO_RETRY = 0.01
 _SECONDS_OF_ECHO = 1.0  # a wrapper may pass on a signal that the terminal has already sent to all
 
 _has_work_to_save = threading.Event()
@@ -38,9 +40,17 @@ def ending_on_ctrl_c() -> Iterator[None]:
             _exit()
         raise KeyboardInterrupt
 
+    def try_again(lost: Any) -> None:
+        """Python drops an exception that is raised in a finalizer, or in a callback of its collector."""
+        if not (pressed and lost.exc_type is KeyboardInterrupt):
+            return report(lost)
+        pressed.clear()
+        threading.Timer(_SECONDS_TO_RETRY, _thread.interrupt_main).start()
+
     watcher = threading.Thread(target=_watch, args=(heard,), name="suture-ctrl-c", daemon=True)
     with heard, teller, _handled(signal.SIGINT, interrupt):
         previous = signal.set_wakeup_fd(teller.fileno())
+        report, sys.unraisablehook = sys.unraisablehook, try_again
         watcher.start()
         try:
             yield
@@ -52,6 +62,7 @@ def ending_on_ctrl_c() -> Iterator[None]:
             if pressed:
                 _exit()
             signal.set_wakeup_fd(previous)
+            sys.unraisablehook = report
             teller.shutdown(socket.SHUT_WR)
             watcher.join()
 

@@ -66,11 +66,12 @@ def run(
     from ..graph.errors import printable
     from ..graph.listing import quoted
     from ..passes import Expose, Pipeline
+    from ..runtime.data.arrays import read_arrays
     from ..runtime.data.formats import holds_arrays
     from ..runtime.data.reader import Reader
     from ..runtime.session import Session
     from ..runtime.strict_json import strict_json
-    from .arrays import read_arrays, write_arrays
+    from .arrays import write_arrays
     from .destinations import check_destinations, files_of
 
     context.with_resource(warnings.catch_warnings())

@@ -12,6 +12,7 @@ HAS_FAST_VECTOR_PRODUCTS = JAX_VERSION < (0, 11)
 # On a CPU, the YNNPACK kernel for a reduction takes in the ops before it. It then drops a NaN from a maximum, and
 # gives garbage for a product or convolution whose second operand is one repeated value.
 HAS_FAULTY_REDUCTIONS = JAX_VERSION < (0, 12)
+HAS_FLOAT6 = JAX_VERSION >= (0, 12)
 
 _DISABLED_PASSES = "xla_disable_hlo_passes"
 

@@ -93,4 +93,5 @@ def col2im(columns: Array, image_shape: Array, block_shape: Array, **geometry: A
     channels = columns.shape[1] // math.prod(block)
     blocks = columns.reshape(len(columns), channels, *block, *window.output_sizes(sizes))
     image = jnp.zeros((len(columns), channels, *sizes), columns.dtype)
-    return image.at[:, :, *window.positions(sizes)].add(blocks, mode="drop", wrap_negative_indices=False)
+    places = image.at[:, :, *window.positions(sizes)]
+    return (places.max if columns.dtype == bool else places.add)(blocks, mode="drop", wrap_negative_indices=False)

@@ -12,6 +12,7 @@ from ...graph.normalize.functions import has_standard_body, key_of, local_functi
 from ...graph.parameters.selection import shape_constants
 from ...graph.schemas import is_random
 from ...graph.traits import READS_ONLY_THE_SHAPE
+from ..compat import HAS_FLOAT6
 from ..registry import RULES, TRACED_RULES
 from .host import host_nodes
 
@@ -45,6 +46,10 @@ def check_supported(model: Model) -> None:
             for kind, nodes in missing.items()
         ]
         raise UnsupportedError("\n".join(["the model uses ops that Suture cannot lower:", *lines]))
+    for graph in () if HAS_FLOAT6 else model.graph.walk():
+        for tensor in graph.defined():
+            if tensor.dtype is not None and tensor.dtype.kind == "V" and tensor.dtype.name.startswith("float6_"):
+                raise UnsupportedError(f"{tensor.name!r} has the type {tensor.dtype}, which needs jax 0.12 or later")
 
 
 class TraceTimeValues:

@@ -60,6 +60,9 @@ class _FileArray(StoredArray):
         self._source.check()
         return found.view(self._stored).reshape(len(chosen), *self.shape[1:]).astype(self.dtype, copy=False)
 
+    def whole(self) -> np.ndarray:
+        return _FileArray(self._source, self._offset, self._stored, (1, *self.shape))[:].reshape(self.shape)
+
     def astype(self, dtype: np.dtype) -> "_FileArray":
         converted = copy.copy(self)
         converted.dtype = dtype
@@ -69,14 +72,14 @@ class _FileArray(StoredArray):
 Array = _FileArray | np.ndarray
 
 
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """All of the file, in memory."""
+    return {name: x.whole() if isinstance(x, _FileArray) else x for name, x in _open(path).items()}
+
+
 def read_dataset(path: Path, model: Model, labels: str | None, needs_labels: bool = True) -> Dataset:
     """The arrays that the model takes, with floats and integers in its width, and the array named `labels`."""
-    try:
-        arrays = _open_safetensors(path) if path.suffix.lower() == ".safetensors" else _open_npz(path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, NotImplementedError, ModelError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read {path} as named arrays (.npz or .safetensors): {error}") from None
+    arrays = _open(path)
     if labels is not None and labels not in arrays and needs_labels:
         raise InputError(f"{path} has no array {labels!r}, only {list(arrays)}; name the labels with --labels")
     declared = {tensor.name: tensor.dtype for tensor in model.graph.inputs}
@@ -93,9 +96,20 @@ def _in_width(array: Array, dtype: np.dtype | None) -> Array:
     return array.astype(dtype) if rounds or all(np.array_equal(x.astype(dtype), x) for x in pieces(array)) else array
 
 
+def _open(path: Path) -> Mapping[str, Array]:
+    try:
+        return _open_safetensors(path) if path.suffix.lower() == ".safetensors" else _open_npz(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, NotImplementedError, ModelError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path} as named arrays (.npz or .safetensors): {error}") from None
+
+
 def _open_safetensors(path: Path) -> Mapping[str, Array]:
     source, weights = _Source(path), read_safetensors(path).items()
-    return {n: _FileArray(source, w.offset, w.dtype, w.shape) for n, w in weights if isinstance(w, FileWeight)}
+    return {
+        n: _FileArray(source, w.offset, w.dtype, w.shape) if isinstance(w, FileWeight) else w.load() for n, w in weights
+    }
 
 
 def _open_npz(path: Path) -> Mapping[str, Array]:

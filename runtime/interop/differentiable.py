@@ -17,6 +17,7 @@ from ...passes.gradients.cotangents import COTANGENT, GRADIENT, pull_back
 from ..dispatch.call import Arrays, Call
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.executor import Executor
+from ..dispatch.frozen import FrozenWeights
 from ..dispatch.inputs import as_array, check_inputs
 from .halves import Halves
 
@@ -63,8 +64,7 @@ class Differentiable:
                 finish = Pipeline(pull_back(self.of, wrt))
         self.of = self.of if finish.passes else []
         self._dispatcher = Dispatcher(model, executor, finish, variable, pads_cotangents=True)
-        self._variable, self.is_random = variable, self._dispatcher.forward.is_random
-        self._held: dict[Program, Any] = {}
+        self._frozen, self.is_random = FrozenWeights(executor, variable), self._dispatcher.forward.is_random
         self._halves: weakref.WeakKeyDictionary[Program, Halves] = weakref.WeakKeyDictionary()
 
     def forward(self, inputs: Arrays, weights: Arrays, key: np.ndarray, fence: Any = None) -> Forward:
@@ -74,7 +74,7 @@ class Differentiable:
             executor.wait_for(fence)
             outputs = self._run(self._dispatcher.forward, inputs, weights, key)
             return Forward(outputs, {}, functools.partial(self._again, inputs, weights, key))
-        program, frozen = call.program, self._frozen(self._dispatcher.forward)
+        program, frozen = call.program, self._frozen.of(self._dispatcher, call.program)
         feed, is_checked = executor.stage(call)
         with frozen.stored.in_use() as stored:
             arrays = {**frozen.read_by(program, stored), **weights}
@@ -100,13 +100,7 @@ class Differentiable:
         return _gradients(self._run(self._dispatcher.general, {**inputs, **_named(cotangents)}, weights, key))
 
     def _run(self, program: Program, feed: Arrays, weights: Arrays, key: np.ndarray) -> dict[str, Any]:
-        return self._executor.run(Call(program, feed), self._frozen(program), key, weights)
-
-    def _frozen(self, program: Program) -> Any:
-        if program not in self._held:
-            handles = {t.name: t.weight for t in program.weights if t.name not in self._variable}
-            self._held[program] = self._executor.hold(handles, next(iter(self._held.values()), None))
-        return self._held[program]
+        return self._executor.run(Call(program, feed), self._frozen.of(self._dispatcher, program), key, weights)
 
 
 def _named(cotangents: Arrays) -> dict[str, Any]:

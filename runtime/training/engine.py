@@ -22,7 +22,7 @@ from ..compile.rehearsal import Rehearsal
 from ..dispatch.call import Call
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.executor import Executor
-from ..weights.prepared import Arguments
+from ..dispatch.frozen import FrozenWeights
 from ..weights.store import READING_THREADS
 from .copies import Copies
 from .criteria import Arrays, batch_size
@@ -68,7 +68,7 @@ class Engine:
         self.recipe = recipe
         self.placement = executor.placement
         self._executor = executor
-        self._frozen: dict[Program, Arguments] = {}
+        self._frozen = FrozenWeights(executor, recipe.variable)
         self._cut: set[Program] = set()
         self._checked: set[Hashable] = set()
         self._lent: set[str] = set()
@@ -172,7 +172,7 @@ class Engine:
             self.gradients = self._chore(
                 "spare", functools.partial(jax.tree.map, jnp.zeros_like), kept, self.state.parameters
             )
-        frozen, copied = self._frozen_weights(objective.dispatcher, program), self._copies.read_by(program)
+        frozen, copied = self._frozen.of(objective.dispatcher, program), self._copies.read_by(program)
         spare = self.gradients if kept else {}, self._copies.current(copied[1], self.state.parameters, self._chore)
         with frozen.stored.in_use() as stored:
             self.state, (self.gradients, copies), loss, report, verdicts = self._launch(
@@ -281,15 +281,7 @@ class Engine:
         parameters = self.state.parameters if training else self.tuned()
         changing = {**self.state.statistics, **statistics, **parameters}
         changing.update(zip(names, self._copies.current(forms, parameters, self._chore)))
-        return self._executor.run(call, self._frozen_weights(dispatcher, call.program), key, changing)
-
-    def _frozen_weights(self, dispatcher: Dispatcher, program: Program) -> Arguments:
-        """Those that `program` needs. A tuned program holds no values, and takes those of the one it came from."""
-        owner = program if program.weights and program.weights[0].weight.has_values else dispatcher.forward
-        if owner not in self._frozen:
-            handles = {t.name: t.weight for t in owner.weights if t.name not in self.recipe.variable}
-            self._frozen[owner] = self._executor.hold(handles, next(iter(self._frozen.values()), None))
-        return self._frozen[owner]
+        return self._executor.run(call, self._frozen.of(dispatcher, call.program), key, changing)
 
 
 def _key(seed: Seed, part: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from tests.support import parse
 
 # A lock that is waited for in C, with no look at signals, stands for XLA.
 COMMAND = """
-import contextlib, ctypes, sys, time
+import contextlib, ctypes, sys, time, weakref
 from suture.cli.interrupts import as_a_job, ending_on_ctrl_c
 from suture.cli import interrupts
 interrupts._SECONDS_TO_CLEAN_UP = interrupts._SECONDS_OF_ECHO = 0.3
@@ -21,6 +21,9 @@ with ending_on_ctrl_c(), as_a_job(saves=saves):
     try:
         libc.pthread_mutex_lock(mutex)
         print("ready", flush=True)
+        if work == "collecting":
+            kept = weakref.ref(dropped := set(), lambda _: time.sleep(60))
+            del dropped
         libc.pthread_mutex_lock(mutex) if work == "stuck" else time.sleep(60)
     finally:
         time.sleep(0.6 if saves else 0)
@@ -32,6 +35,7 @@ with ending_on_ctrl_c(), as_a_job(saves=saves):
     ("work", "saves", "signals", "printed"),
     [
         ("waiting", False, [signal.SIGINT], "cleaned up\n"),
+        ("collecting", True, [signal.SIGINT], "cleaned up\n"),
         ("stuck", False, [signal.SIGTERM], ""),
         ("waiting", True, [signal.SIGTERM], "cleaned up\n"),
         ("stuck", True, [signal.SIGINT, signal.SIGINT], ""),
@@ -75,4 +79,4 @@ def test_ctrl_c_ends_a_run_while_it_imports_compiles_or_loops_for_ever(seconds, 
         errors = process.communicate(timeout=20)[1]
     finally:
         process.kill()
-    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert (process.returncode, "Traceback" in errors) == (130, False), errors

@@ -8,7 +8,7 @@ import suture
 from suture import passes
 from suture.graph.parameters.analysis import analyze
 from suture.graph.parameters.selection import parameters
-from tests.support import relative_error, run_onnxruntime
+from tests.support import in_float64, relative_error, run_onnxruntime
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def test_outputs_and_gradients(name, exporter, tmp_path):
     if "attention_mask" in feed:
         feed["attention_mask"][1, 11:] = 0
     module = models.fold_batch_norms(models.build(name, pretrained=True))
-    logits = module(*map(torch.from_numpy, feed.values()))
+    logits = in_float64(module, feed)
     error = relative_error(suture.compile(path)(feed)["logits"], logits.detach())
     print(f"outputs: {error:.1e}")
     assert error < 1e-4
@@ -61,7 +61,7 @@ def test_outputs_and_gradients(name, exporter, tmp_path):
     assert {owner for owner, _ in owners.values()} == set(module.parameters())
     names = {parameter: name for name, parameter in module.named_parameters()}
     # One Relu that rounds to the other side of zero moves a ResNet's gradient by more than 1e-3: PyTorch's float32 is
-    # up to 4e-3 from its own float64. The test below shows that nothing else is at fault.
+    # up to 1e-2 from its own float64. The test below shows that nothing else is at fault.
     tolerance = 1e-2 if name == "resnet50" else 1e-3
     for outputs in (suture.compile(saved)(feed), run_onnxruntime(saved, feed)):
         found = dict.fromkeys(names.values(), 0)

@@ -6,7 +6,9 @@ import pytest
 
 from suture import backend
 from suture.graph import dtypes
+from suture.graph.errors import UnsupportedError
 from suture.graph.schemas import is_random, signature
+from suture.lowering.compat import HAS_FLOAT6
 from tests.lowering.ops.support import node_cases
 
 pytestmark = pytest.mark.slow
@@ -47,6 +49,10 @@ def test_all_types(node, inputs):
             continue
         dtype = dtypes.from_onnx(onnx.TensorProto.DataType.Value(name))
         typed = [x.astype(dtype) if is_tied else x for x, is_tied in zip(inputs, tied)]
+        if name.startswith("FLOAT6") and not HAS_FLOAT6:
+            with pytest.raises(UnsupportedError, match=r"needs jax 0\.12"):
+                backend.run_node(node, typed)
+            continue
         is_exact = all((x == y.astype(np.complex64)).all() for x, y in zip(inputs, typed))
         held = [x.real.astype(y.dtype) for x, y in zip(typed, inputs)]
         results = expected if is_exact else backend.run_node(node, held)  # Unique's shape depends on the values

@@ -8,7 +8,7 @@ import pytest
 
 import suture
 from tests.passes.gradients.checking import differentiate
-from tests.support import normal, run_onnxruntime
+from tests.support import in_float64, normal, run_onnxruntime
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def assert_matches(module, path, feed, *, in_onnxruntime, tolerance=1e-3):
     model = suture.load(path)
     pairs = as_exported(module, model)
     assert {parameter for parameter, _ in pairs.values()} == set(module.parameters())
-    logits = module.eval()(*map(torch.from_numpy, feed.values()))
+    logits = in_float64(module.eval(), feed)
     cotangent = normal(*logits.shape)
     logits.backward(torch.from_numpy(cotangent))
     graph = differentiate(model, "logits", list(pairs))
