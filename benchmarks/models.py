@@ -109,10 +109,11 @@ def build(name: str, *, pretrained: bool) -> Logits:
             # The TorchScript exporter merges equal tensors, which would tie all freshly initialised biases.
             if parameter.min() == parameter.max():
                 parameter.add_(torch.randn_like(parameter), alpha=0.01)
-        if architecture.reads_images and not pretrained:  # or each residual block would double the variance
-            for layer in model.modules():
-                if isinstance(layer, torch.nn.BatchNorm2d):
-                    layer.running_var.fill_(2)
+        norms = [] if pretrained else [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+        for layer in norms:  # or each residual block would double the variance
+            layer.running_var.fill_(2)
+        if norms and architecture.repository.startswith("timm/"):  # their signal would die out, so they measure it
+            torch.optim.swa_utils.update_bn([torch.randn(2, 3, 224, 224)], model)
     return Logits(model, architecture.input_names).train(name.endswith("-dropout"))
 
 

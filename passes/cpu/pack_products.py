@@ -17,7 +17,7 @@ from ..attention import FuseAttention
 from ..mixed_precision import computes_angles
 from ..pipeline.base import Pass
 from .between_products import use_kernels_between_products
-from .epilogues import absorb_epilogues
+from .epilogues import PRODUCT, absorb_epilogues
 from .integer_layers import INTEGER_KINDS, expose_integer_layers
 from .layers import INTEGER_CONVOLUTION, KINDS, ON_INTEGERS, Layer
 from .matrices import Codes, Matrices, is_bytes, quantized_source, transposed
@@ -26,7 +26,10 @@ from .matrices import Codes, Matrices, is_bytes, quantized_source, transposed
 MIN_LARGEST_SIZE = 1 << 15
 _MIN_WORK = 1 << 28
 _MIN_COLUMNS = 8
-# Without instructions for bfloat16, such weights save time only where reading them outweighs the arithmetic.
+# With less work in a whole call, waking a second thread takes longer than it saves. Reading a weight counts too.
+MIN_SHARED_WORK, _WORK_OF_READING = 1 << 22, 4
+# Without instructions for bfloat16, such weights save time only where reading them outweighs the arithmetic:
+# in the layer, and in the model as a whole.
 _MAX_WIDENED_ROWS = 64
 # Packed float32 weights are as large as the file's own, and are held beside them. Past this, the rest are left to XLA.
 MAX_PACKED_FLOAT_BYTES = 1 << 30
@@ -65,10 +68,14 @@ class PackProducts(Pass, named=False):
         work = sum(count * layer.rows for count, layer in zip(counts, layers.values()))
         if work >= _MIN_WORK or any(rounds or count >= MIN_LARGEST_SIZE for count in counts):
             FuseAttention().apply(model)
-            packer = _Packer(model, processor, rounds, sum(counts) >= MIN_HALVED_SIZE)
+            gains = processor.has_bfloat16 or work <= _MAX_WIDENED_ROWS * sum(counts)
+            packer = _Packer(model, processor, rounds and gains, sum(counts) >= MIN_HALVED_SIZE)
             rewrite(model, lambda b, node: packer.pack(b, layers[node]) if node in layers else None)
             prune(model)
             absorb_epilogues(model)
+            if work + _WORK_OF_READING * sum(counts) < MIN_SHARED_WORK:
+                for node in model.graph.nodes:
+                    node.attrs |= {"alone": 1} if node.kind == PRODUCT else {}
             is_narrow = rounds and processor.has_bfloat16
             panels = Panels.of_halves(processor) if is_narrow else Panels(Method.FLOATS, processor.lanes)
             use_kernels_between_products(model, panels)

@@ -29,11 +29,12 @@ def packed_product(
     epilogue: str = "[]",
     terms: int = 0,
     tiled: int = 0,
+    alone: int = 0,
     group: int = 1,
     **geometry: Any,
 ) -> Array:
     """With a `kernel_shape` it is a convolution or a pool of one or two axes, with the channels last.
-    `tiled` asks for Winograd's method, and the weights are then transformed.
+    `tiled` asks for Winograd's method, and the weights are then transformed. `alone` keeps it to one thread.
 
     The operands are the left one, any weights, for integers the left's zero point and any `ColumnTable`, and the
     epilogue's `terms`.
@@ -46,13 +47,11 @@ def packed_product(
     @jax.custom_batching.custom_vmap
     def multiply(*arrays: Array) -> Array:
         windows, rows = _windows(arrays[0].shape, **geometry)
-        work = (
-            arrays[:own],
-            arrays[own:],
-            from_text(epilogue),
-            jax.ShapeDtypeStruct((*rows, columns), dtypes.from_onnx(to)),
-        )
-        return slide(panels, windows, group, *work) if panels.slides else product(panels, windows, *work, bool(tiled))
+        result = jax.ShapeDtypeStruct((*rows, columns), dtypes.from_onnx(to))
+        work = arrays[:own], arrays[own:], from_text(epilogue), result
+        if panels.slides:
+            return slide(panels, windows, group, *work, bool(alone))
+        return product(panels, windows, *work, bool(tiled), bool(alone))
 
     @multiply.def_vmap
     def as_more_rows(calls: int, is_mapped: list[bool], *arrays: Array) -> tuple[Array, bool]:

@@ -1,4 +1,4 @@
-"""ONNX's own node cases. Select a family with `-k`, as in `pytest tests/ops/test_node_cases.py -k resize`."""
+"""ONNX's own node cases. Select a family with `-k`, as in `pytest tests/lowering/ops/test_node_cases.py -k resize`."""
 
 import itertools
 
@@ -39,6 +39,8 @@ def marked_cases():
     for case in node_cases():
         reason = KNOWN_FAILURES.get(case.name)
         marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+        # An op's function body is ops that have cases of their own, and these take a third of the time.
+        marks += [pytest.mark.slow] if "_expanded" in case.name else []
         yield pytest.param(case, id=case.name.removeprefix("test_"), marks=marks)
 
 

@@ -32,6 +32,7 @@ def as_on(name, cores=4):
         for module in (bfloat16, pack_products, products, threads):
             patch.setattr(module, "host_processor", lambda: Processor(FLAGS[name], cores, 1 << 19, True))
         patch.setattr(pack_products, "MIN_LARGEST_SIZE", 0)
+        patch.setattr(pack_products, "MIN_SHARED_WORK", 0)
         patch.setattr(between_products, "MIN_SIZE", 32)
         patch.setattr(layers, "MIN_SLIDING_SIZE", 0)
         if not FLAGS[name] - {"sse4a"} <= host_processor().flags:

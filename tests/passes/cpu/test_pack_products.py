@@ -304,3 +304,20 @@ def test_several_calls_can_be_traced_as_one(model, rows):
         found = jax.jit(jax.vmap(lambda x: program.outputs(program.evaluate(weights, {"x": x}))["y"]))(calls)
     assert program.prepared
     assert relative_error(found, [run_onnxruntime(model, {"x": x})["y"] for x in calls]) < 1e-6
+
+
+def test_without_the_instructions_bfloat16_rounds_nothing_where_it_would_gain_nothing():
+    text = """g (float[300, 40] x) => (float[1, 9] y) {
+        p = MatMul(x, v) rows = Constant<value_ints=[0]>() mean = ReduceMean(p, rows) y = MatMul(mean, w)
+    }"""
+    model, feed = parse(text, v=normal(40, 40), w=normal(40, 9)), {"x": normal(300, 40)}
+    assert relative_error(run(model, feed, products=2, precision="bfloat16"), run_onnxruntime(model, feed)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "is_alone"), [(2, True), (64, False)])
+def test_a_short_call_wakes_no_second_thread(rows, is_alone):
+    w, bias, feed = normal(256, 300), normal(300), {"x": normal(rows, 256)}
+    session = suture.compile(linear(w, bias), device="cpu")
+    assert relative_error(session(feed)["y"], feed["x"] @ w + bias) < 1e-6
+    (product,) = session._binding.current[0].call(feed).program.model.graph.nodes
+    assert ("alone" in product.attrs) == is_alone

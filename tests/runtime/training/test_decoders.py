@@ -1,5 +1,6 @@
 import functools
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +105,7 @@ def test_an_export_takes_the_files_of_its_genai_folder_along(tmp_path, caplog):
     assert json.loads((target / "genai_config.json").read_text()) == json.loads(
         config.replace("model.onnx", "new.onnx")
     )
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     trainer.export(source / "new.onnx")
     assert (source / "genai_config.json").read_text() == config
     assert "export to a folder of its own" in caplog.text

@@ -51,6 +51,7 @@ def product(
     steps: tuple[Step, ...],
     result: jax.ShapeDtypeStruct,
     is_winograd: bool = False,
+    is_alone: bool = False,
 ) -> Any:
     """`operands` are the left one, the panels, and for integers its zero point and their table."""
     rows, columns, write, most = math.prod(result.shape[:-1]), result.shape[-1], _product, _MAX_ROWS
@@ -59,7 +60,7 @@ def product(
         down, across = (-(-size // 2) for size in image)
         windows = Windows(*windows[:3], down, across, 4, 4, 2, 2, windows.top, windows.left)
         rows, write, most = result.shape[0] * down * across, _winograd_convolution, winograd.MAX_TILES
-    height, span, threads = _divide(panels, rows, depth := windows.depth, columns, most, processor())
+    height, span, threads = _divide(panels, rows, depth := windows.depth, columns, most, is_alone, processor())
     spans = -(-columns // span)
     in_place = windows.are_pixels and columns <= _MAX_COLUMNS_IN_PLACE and panels.reads_in_place(source, depth)
     sizes = rows, columns, height, span, spans, panels.steps(depth), panels.row_bytes(depth), in_place, *image, *windows
@@ -69,7 +70,7 @@ def product(
 
 @functools.lru_cache(1024)
 def _divide(
-    panels: Panels, rows: int, depth: int, columns: int, most: int, processor: Processor
+    panels: Panels, rows: int, depth: int, columns: int, most: int, is_alone: bool, processor: Processor
 ) -> tuple[int, int, int]:
     """The rows and the columns of a task, and the number of threads.
 
@@ -83,7 +84,7 @@ def _divide(
         overlap = 1 if height < panels.height or panels.is_tiled else 2
         return width * (arithmetic + panel_bytes / _FAR_BYTES / overlap) + _TASK_CYCLES + height * _ROW_CYCLES
 
-    threads = threads_for(cycles(rows, count))
+    threads = 1 if is_alone else threads_for(cycles(rows, count))
 
     def duration(task: tuple[int, int]) -> float:
         height, width = task

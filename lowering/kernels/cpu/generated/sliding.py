@@ -42,11 +42,12 @@ def slide(
     terms: Sequence[Any],
     steps: tuple[Step, ...],
     result: jax.ShapeDtypeStruct,
+    is_alone: bool,
 ) -> Any:
     """`operands` are the images, any weights, and the zero point of bytes that have weights."""
     columns, at = result.shape[-1], windows
     inputs, outputs = at.channels // groups, columns // groups
-    threads = threads_for(result.size * (at.depth // groups + 8) / panels.lanes)
+    threads = 1 if is_alone else threads_for(result.size * (at.depth // groups + 8) / panels.lanes)
     tile = _tile(panels, at, inputs, outputs, columns, threads * _TASKS_OF_A_THREAD / result.shape[0])
     counts = [-(-size // part) for size, part in zip((at.windows_down, at.windows_across, columns), tile)]
     pitch = _pitch(tile[2] // outputs * inputs)
