@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: test test-slow demo bench gpu-check lint
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -q
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m pytest -m slow

@@ -4,7 +4,6 @@ Python sees a signal only between its own instructions, and XLA may not return t
 hears of each signal too, and ends the process if the command does not.
 """
 
-import _thread
 import contextlib
 import os
 import signal
@@ -45,7 +44,7 @@ def ending_on_ctrl_c() -> Iterator[None]:
         if not (pressed and lost.exc_type is KeyboardInterrupt):
             return report(lost)
         pressed.clear()
-        threading.Timer(_SECONDS_TO_RETRY, _thread.interrupt_main).start()
+        threading.Timer(_SECONDS_TO_RETRY, os.kill, (os.getpid(), signal.SIGINT)).start()
 
     watcher = threading.Thread(target=_watch, args=(heard,), name="suture-ctrl-c", daemon=True)
     with heard, teller, _handled(signal.SIGINT, interrupt):

@@ -73,8 +73,21 @@ def pruned(traced: Any, wanted: Sequence[bool]) -> tuple[Callable[..., list[Any]
 
 
 @probe(otherwise=None)
-def evaluated(traced: Any, variables: Sequence[Any], arguments: Sequence[Any]) -> list[Any] | None:
-    """The results of a closed jaxpr, and then the values of these variables in it."""
-    jaxpr = traced.jaxpr
-    jaxpr = jaxpr.replace(outvars=[*jaxpr.outvars, *variables], debug_info=jaxpr.debug_info.with_unknown_names())
-    return jax.core.eval_jaxpr(jaxpr, traced.consts, *arguments)
+def inlined(jaxpr: Any) -> Any:
+    """With each call of a jitted function replaced by its equations. Since 0.11, JAX leaves that until it lowers."""
+    core, equations = importlib.import_module("jax.extend.core"), []
+
+    def copy(source: Any, twins: dict[Any, Any]) -> list[Any]:
+        def read(variables: Sequence[Any]) -> list[Any]:
+            return [x if isinstance(x, core.Literal) else twins.get(x, x) for x in variables]
+
+        for each in source.eqns:
+            if each.primitive.name == "jit" and not (inner := each.params["jaxpr"]).consts:
+                results = copy(inner.jaxpr, dict(zip(inner.jaxpr.invars, read(each.invars))))
+            else:
+                results = [core.Var(y.aval) for y in each.outvars]
+                equations.append(each.replace(invars=read(each.invars), outvars=results))
+            twins.update(zip(each.outvars, results))
+        return read(source.outvars)
+
+    return jaxpr.replace(outvars=copy(jaxpr, {}), eqns=equations, debug_info=jaxpr.debug_info.with_unknown_names())

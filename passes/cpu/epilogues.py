@@ -87,7 +87,8 @@ def _has_form(node: Node) -> bool:
         return is_plain and is_bytes(codes) and floats.dtype == operands[1].dtype == np.float32
     if node.kind == "Cast":
         return y.dtype == np.float32
-    return {tensor.dtype.name for tensor in (y, *operands)} in ({"float32"}, {"int32" if node.kind == "Add" else ""})
+    types = {tensor.dtype.name for tensor in (y, *operands)}
+    return types == {"float32"} or (types == {"int32"} and node.kind == "Add")
 
 
 def _dequantizers(

@@ -6,6 +6,7 @@ returning them with whatever they hold.
 """
 
 import collections
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ class Workspace:
 
     def __init__(self, device: Device, size: int) -> None:
         self._type = jax.ShapeDtypeStruct((size,), np.uint8, sharding=jax.sharding.make_single_device_sharding(device))
-        self._fresh = jax.jit(self._unwritten, out_shardings=self._type.sharding)
+        self._fresh = jax.jit(functools.partial(_unwritten, self._type), out_shardings=self._type.sharding)
         self._idle: collections.deque[list[jax.Array]] = collections.deque()
 
     @classmethod
@@ -53,7 +54,7 @@ class Workspace:
 
         def with_buffers(_: Any, *values: Any) -> Any:
             results = function(*values)
-            return results, self._unwritten(*jax.tree.leaves(results)[:_MAX_AWAITED])
+            return results, _unwritten(self._type, *jax.tree.leaves(results)[:_MAX_AWAITED])
 
         return jax.jit(with_buffers, donate_argnums=0, keep_unused=True).trace([self._type] * _BUFFERS, *arguments)
 
@@ -67,10 +68,11 @@ class Workspace:
         self._idle.append(buffers)
         return results
 
-    def _unwritten(self, *awaited: jax.Array) -> list[jax.Array]:
-        from ...lowering.kernels.cpu.generated.threads import unwritten
 
-        return [unwritten(self._type, number, awaited) for number in range(_BUFFERS)]
+def _unwritten(buffer: jax.ShapeDtypeStruct, *awaited: jax.Array) -> list[jax.Array]:
+    from ...lowering.kernels.cpu.generated.threads import unwritten
+
+    return [unwritten(buffer, number, awaited) for number in range(_BUFFERS)]
 
 
 class InWorkspace:

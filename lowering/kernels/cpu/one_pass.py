@@ -27,12 +27,13 @@ def in_one_pass(advance: Callable[..., State], state: State, *others: Any) -> St
     if not host_processor().has_kernels or sum(leaf.size for leaf in old) < MIN_STATE_SIZE:
         return advance(state, *others)
     traced = jax.make_jaxpr(advance)(state, *others)
-    jaxpr = traced.jaxpr
+    if (jaxpr := internals.inlined(traced.jaxpr)) is None:
+        return advance(state, *others)
     makers = {each.outvars[0]: each for each in jaxpr.eqns if _kind(each)}
     chains = [chain for chain in _chains(jaxpr, makers) if len(chain[1]) > 1 and len(chain[0]) <= _MAX_STEPS]
     operands = list(dict.fromkeys(x for chain, _ in chains for each in chain for x in _read(each) if x not in makers))
-    if (values := internals.evaluated(traced, operands, jax.tree.leaves((state, others)))) is None:
-        return advance(state, *others)
+    wider = jaxpr.replace(outvars=[*jaxpr.outvars, *operands])
+    values = jax.core.eval_jaxpr(wider, traced.consts, *jax.tree.leaves((state, others)))
     new, known = list(values[: len(old)]), dict(zip(operands, values[len(old) :]))
     tables: dict[Hashable, Any] = {}
     for chain, places in chains:  # XLA drops its own kernels for these

@@ -37,3 +37,14 @@ def test_threads_and_sessions_never_share_a_buffer_in_use():
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda session, x: session({"x": x})["y"], sessions * 12, batches))
     assert max(relative_error(y, np.maximum(x @ UP, 0) @ DOWN) for x, y in zip(batches, found)) < 1e-6
+
+
+def test_results_of_any_type_and_size():
+    text = """g (float[m, 16] x) => (int4[m, 4096] codes, bool[m, 4096] signs, float[0, 4096] none, float[m, 16] same) {
+        p = MatMul(x, up) codes = Cast<to=22>(p) signs = Cast<to=9>(p) none = Slice(p, zero, zero) same = Identity(x)
+    }"""
+    x, up = np.float32(normal(200, 16) > 1.5), np.float32(UP > 1.5)
+    codes, signs, none, same = suture.compile(parse(text, up=up, zero=np.zeros(1, int)), device="cpu").run(
+        None, {"x": x}
+    )
+    assert (codes.astype(int) == x @ up).all() and (signs == (x @ up > 0)).all() and not none.size and (same == x).all()
