@@ -184,8 +184,10 @@ class _Loop:
                 self._record_ended_step()
         except InputError as error:
             self._settings.pop("data_checksum", None)  # so that the run can go on once the data has been mended
-            data = self._plan.data
-            places = (data.place(row).removeprefix("row ") for row in self._plan.rows(self._journal.recorded))
+            # A GPU tells of a step that has ended, or refuses a batch while the step before it is still running.
+            data, recorded = self._plan.data, self._journal.recorded
+            step = recorded if trainer.last_report.step > recorded else trainer.step_count
+            places = (data.place(row).removeprefix("row ") for row in self._plan.rows(step))
             raise InputError(f"{data.name}: in the rows {abridged(places, 16)}: {error}") from error.__cause__
 
     def _evaluate(self, evaluate: Evaluate) -> None:

@@ -11,6 +11,7 @@ import pytest
 
 import suture
 from suture.cli import app, main
+from suture.runtime.devices import choose_device
 from suture.runtime.training.journal import Journal
 from suture.runtime.weights.adapters import with_adapter
 from tests.runtime.data import samples
@@ -146,7 +147,9 @@ def test_ctrl_c_without_a_checkpoint_keeps_the_work(command, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "add_step", interrupt)
         patch.setattr(suture.cli.interrupts, "_exit", lambda flush=True: None)
-        assert "saved at step 2, and goes on from the checkpoint a.onnx.checkpoint" in command(f"{line} -o a.onnx", 130)
+        step = 2 + (choose_device(None).platform == "gpu")  # there the next step has begun when one is recorded
+        saved = f"saved at step {step}, and goes on from the checkpoint a.onnx.checkpoint"
+        assert saved in command(f"{line} -o a.onnx", 130)
     command(f"{line} -o a.onnx --checkpoint a.onnx.checkpoint"), command(f"{line} -o whole.onnx")
     assert Path("a.onnx").read_bytes() == Path("whole.onnx").read_bytes()
 

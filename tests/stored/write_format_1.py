@@ -50,6 +50,7 @@ def start(name):
     if name == "normalized":
         model, inputs = normalized(), {"x": np.random.default_rng(1).standard_normal((3, 3, 4), np.float32)}
     options = {"lora": suture.passes.LoRA(["first", "head"], rank=1)} if name.endswith("lora") else {}
+    options |= {"device": "cpu"} if name == "normalized" else {}  # a GPU draws other masks for its Dropout
     return suture.Trainer(model, optimizer=optax.sgd(0.01, 0.9), seed=3, **options), (inputs, recorded["labels"])
 
 

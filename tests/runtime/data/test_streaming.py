@@ -74,7 +74,7 @@ def test_a_run_on_a_file_resumes_to_the_bit(monkeypatch):
     def run(name, stop_at=None):
         reader = Reader(encoder(), tokenizer=save_tokenizer("words"), head=True)
         data = reader.read("a.jsonl")
-        trainer = suture.Trainer(encoder(), reader.loss, optax.adam(0.05), head=reader.head)
+        trainer = suture.Trainer(encoder(), reader.loss, optax.adam(0.05), head=reader.head, deterministic=True)
 
         def evaluate():
             if trainer.step_count == stop_at:

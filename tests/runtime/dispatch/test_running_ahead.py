@@ -185,3 +185,9 @@ def test_a_step_that_fails_late_is_named_and_saved(tmp_path):
         suture.fit(trainer, data, batch_size=2, shuffle=False, checkpoint=tmp_path, metrics=tmp_path / "log")
     assert [json.loads(line)["step"] for line in (tmp_path / "log").read_text().splitlines()] == [1, 2, 3]
     assert trainer.load_checkpoint(tmp_path)["result"]["skipped_steps"] == 1
+
+
+def test_a_batch_that_the_host_refuses_is_named_while_the_one_before_it_runs():
+    data = suture.Dataset({"ids": np.array([0, 1, 2, 3, 4, 5, 0, 1])}, np.zeros(8, int))
+    with pytest.raises(suture.SutureError, match=r"in the rows 4, 5: .* index 6 is out of range"):
+        suture.fit(suture.Trainer(lookup()), data, batch_size=2, shuffle=False, progress=False)

@@ -31,10 +31,11 @@ SQUARE = parse("g (double[n, 3] x) => (double[n, 3] y) { y = MatMul(x, w) }", w=
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
 def x64(request):
+    precision = jax.config.jax_default_matmul_precision
     with jax.enable_x64(request.param):
         yield
         assert jax.config.jax_enable_x64 == request.param
-        assert jax.config.jax_default_matmul_precision is None
+        assert jax.config.jax_default_matmul_precision == precision
 
 
 def loss_by_onnxruntime(**changed):
