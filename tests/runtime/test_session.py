@@ -101,6 +101,7 @@ def test_nodes_out_of_order():
 
 
 @pytest.mark.parametrize("lengths", [MAX_EXECUTABLES + 16, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_many_lengths_keep_a_bounded_number_of_executables(lengths, caplog):
     session = suture.compile(parse(f"g{lengths} (float[n] x) => (float[n] y) {{ y = Neg(x) }}"))
     client = jax.devices()[0].client

@@ -7,10 +7,9 @@ import pytest
 from tests.end_to_end.fuzzing.mutations import mutant
 from tests.end_to_end.fuzzing.worker import outcomes
 
-SLOW = [pytest.param(range(start, start + 1000), marks=pytest.mark.slow) for start in range(0, 10_000, 1000)]
 
-
-@pytest.mark.parametrize("seeds", [range(60), *SLOW], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [range(start, start + 1000) for start in range(0, 10_000, 1000)], ids=str)
 def test_mutated_files(seeds):
     found = dict(outcomes((seed, *mutant(seed)) for seed in seeds))
     faults = [f"seed {seed}: {outcome}" for seed, outcome in found.items() if outcome not in ("ran", "refused")]

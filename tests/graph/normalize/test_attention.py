@@ -114,6 +114,7 @@ def grouped(count, past, ends, total, packed=False, shared=False, extra=(), **at
         "shared cache, prompt",
     ],
 )
+@pytest.mark.slow
 def test_group_query_attention(case):
     assert_matches(*case)
 
@@ -123,6 +124,7 @@ def test_group_query_attention(case):
     [(3, 8, [3, 3], False), (11, 4, [11, 11], False), (1, 6, [7, 3, 15], True), (5, 6, [14], True), (1, 4, [9], False)],
     ids=["short prompt", "prompt past the room", "ragged step", "chunk", "no slack"],
 )
+@pytest.mark.slow
 def test_windowed_cache(count, room, ends, has_bias):
     extra = [None, normal(1, 4, count, max(ends))] if has_bias else []
     model, feed = grouped(

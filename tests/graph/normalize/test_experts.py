@@ -32,6 +32,7 @@ def as_node(inputs, attrs, op="MoE"):
     ],
     ids=["normalized", "one token, limits", "packed tokens", "all to the same experts"],
 )
+@pytest.mark.slow
 def test_mixture_of_experts(case):
     assert_matches(*as_node(*case), atol=1e-4)
 

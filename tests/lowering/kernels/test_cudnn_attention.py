@@ -87,6 +87,7 @@ def calls(request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_values_and_gradients(name, calls):
     model, feed = attention_model(name)
     feed["logits_grad"], gradient = normal(*feed["q"].shape), Gradient(of="logits", wrt=["q", "k", "v"])

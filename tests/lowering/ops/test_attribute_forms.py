@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
@@ -158,6 +159,7 @@ def test_top_k_with_ties(shape, largest, dtype, data):
 
 
 @given(one_of("nearest", "linear", "cubic"), one_of("zeros", "border", "reflection"), flags)
+@pytest.mark.slow
 def test_grid_sample(mode, padding, align):
     attrs = {"mode": mode, "padding_mode": padding, "align_corners": align}
     check("GridSample", normal(2, 3, 4, 5), 1.5 * normal(2, 3, 6, 2), tolerance=1e-4, **attrs)

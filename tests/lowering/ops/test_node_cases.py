@@ -1,6 +1,7 @@
 """ONNX's own node cases. Select a family with `-k`, as in `pytest tests/lowering/ops/test_node_cases.py -k resize`."""
 
 import itertools
+from collections import Counter
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import numpy_helper
 from suture import backend
 from tests.lowering.ops.support import node_cases
 
+QUICK_CASES_OF_AN_OP = 2
 # Each of these must fail, so a fix has to remove its line.
 KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
@@ -36,11 +38,13 @@ if jax.__version_info__ >= (0, 12):
 
 
 def marked_cases():
+    seen = Counter()
     for case in node_cases():
         reason = KNOWN_FAILURES.get(case.name)
         marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
-        # An op's function body is ops that have cases of their own, and these take a third of the time.
-        marks += [pytest.mark.slow] if "_expanded" in case.name else []
+        op = None if "_expanded" in case.name else case.model.graph.node[-1].op_type
+        seen[op] += 1
+        marks += [] if op and seen[op] <= QUICK_CASES_OF_AN_OP else [pytest.mark.slow]
         yield pytest.param(case, id=case.name.removeprefix("test_"), marks=marks)
 
 

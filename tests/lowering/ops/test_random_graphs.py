@@ -12,6 +12,7 @@ SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ra
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_no_pass_changes_a_result(seed, tmp_path):
     graph = RandomGraph(seed, large=seed % 3 == 0)
     expected = run_onnxruntime(graph.model, graph.feed)

@@ -47,6 +47,7 @@ def test_gru_with_either_reset(linear_before_reset):
     st.integers(0, 4),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_every_form(op, direction, given, clip, length, coupled):
     extra = {"input_forget": int(coupled)} if op == "LSTM" else {}
     compare(recurrent(op, direction, given, clip=clip, **extra), feed(4, length))

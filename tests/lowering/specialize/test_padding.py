@@ -121,6 +121,7 @@ def test_one_graph_serves_every_size_in_its_bucket(name):
 
 @settings(max_examples=20)
 @given(st.lists(st.sampled_from([*STEPS]), min_size=2, max_size=4), st.integers(2, 4), st.integers(2, 8))
+@pytest.mark.slow
 def test_random_graphs_are_right_wherever_their_guards_hold(names, batch, length):
     model = chain(*(STEPS[name] for name in names))
     try:

@@ -132,6 +132,7 @@ def test_unique(attributes):
 
 @settings(max_examples=6)
 @given(st.integers(0, 1), st.sampled_from([0, 2, 2**62]), st.sampled_from([0, 0.2, 0.6]), st.integers(0, 99))
+@pytest.mark.slow
 def test_non_max_suppression(centered, most, threshold, seed):
     model = parse(
         f"""g (float[2, 9, 4] boxes, float[2, 3, 9] scores, int64[1] most, float[1] iou, float[1] least)

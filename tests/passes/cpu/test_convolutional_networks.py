@@ -111,6 +111,7 @@ FEED = {"x": normal(4, 4, 12, 12)}
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.slow
 def test_a_loop_over_the_batch_changes_no_result(middle, tmp_path):
     model = network(middle)
     assert_same_outputs(compiled(model, dump_dir=tmp_path)(FEED), run_onnxruntime(model, FEED), rtol=1e-4, atol=1e-4)

@@ -42,6 +42,7 @@ def test_each_form_is_found_for_many_rows_in_bfloat16(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_values_and_gradients_stay_within_bfloat16s_rounding(form):
     model, feed, labels = network(form), {"ids": IDS}, IDS % 8
     found = suture.compile(model, precision="bfloat16")(feed)["logits"]

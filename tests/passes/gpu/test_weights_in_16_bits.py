@@ -61,6 +61,7 @@ def test_a_swap_needs_no_compile():
 
 
 @pytest.mark.parametrize("options", [{}, {"frozen": ["wk", "wg", "wu"]}, {"accumulate": 2}], ids=str)
+@pytest.mark.slow
 def test_steps_read_the_copies_that_the_last_update_wrote(options, tmp_path):
     def train(**more):
         trainer, losses = suture.Trainer(model(), optimizer=optax.sgd(0.5), **options, **more), []

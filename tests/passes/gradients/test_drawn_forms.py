@@ -1,5 +1,6 @@
 """Rules whose forms are too many to list, on drawn attributes and broadcasts."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
@@ -26,6 +27,7 @@ def test_broadcasts(op, shapes):
 
 @few
 @given(st.booleans(), pair(1, 3), pair(1, 3), pair(1, 2), pair(0, 2), pair(0, 2), st.integers(1, 2))
+@pytest.mark.slow
 def test_convolutions(is_transposed, kernel, strides, dilations, before, after, group):
     form = f"strides={strides}, dilations={dilations}, pads={before + after}, group={group}"
     if is_transposed:

@@ -104,6 +104,7 @@ def test_nodes_out_of_order_run(proto):
     assert_same_outputs(suture.compile(proto)(feed), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_the_hash_seed(proto, tmp_path):
     onnx.save(proto, tmp_path / "model.onnx")
     written = []

@@ -124,6 +124,7 @@ def test_only_rows_that_are_proved_dead_go(form, expected):
 
 @pytest.mark.parametrize(("target", "name"), [(GPU, "bins"), (GPU_FOR_LONG, "lengths")])
 @pytest.mark.parametrize(("causal", "window"), [(False, LENGTH), (True, LENGTH), (True, 3)])
+@pytest.mark.slow
 def test_right_padding_needs_no_mask_of_the_models_own(target, name, causal, window):
     model, feed = transformer("mean", causal=causal, layer="rotary groups", window=window), padded([3, 9, 0, 6, 7, 1])
     packed = Packed(model, feed, target)
@@ -202,6 +203,7 @@ def test_a_bad_index_in_a_dead_row_is_still_an_error():
 
 @pytest.mark.parametrize("target", [CPU, GPU])
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e37])
+@pytest.mark.slow
 def test_one_example_never_spoils_another(target, value):
     model, feed = transformer("first", layer="op", masking="filled"), padded([5, 3, 2, 6, 4, 4, 1, 7])
     feed["ids"] = feed["ids"] % (VOCABULARY - 1) + 1

@@ -62,6 +62,7 @@ def test_an_executable_is_proposed_once_its_compile_has_been_lost():
 
 
 @pytest.mark.parametrize("flops_per_second", [2e11, 1e6], ids=["a light model", "a heavy one"])
+@pytest.mark.slow
 def test_a_server_stops_compiling(costs, flops_per_second):
     costs(flops_per_second, 0.07)
     session, rng = suture.compile(linear()), np.random.default_rng(0)
@@ -131,6 +132,7 @@ def test_a_prepared_step_trains_nothing_and_needs_no_compile(accumulate):
     assert trainer.compile_count == before > 0
 
 
+@pytest.mark.slow
 def test_a_resumed_run_chooses_as_an_unbroken_one(costs, tmp_path):
     costs(2e6, 0.1)
     rng = np.random.default_rng(0)

@@ -33,6 +33,7 @@ def batch_of(length, rows=3):
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_a_growing_cache_compiles_once_for_each_doubling(style):
     model = decoder(style)
     session = suture.compile(model)
@@ -106,6 +107,7 @@ def test_deterministic_results_do_not_depend_on_earlier_calls():
     assert session.compile_count == 4
 
 
+@pytest.mark.slow
 def test_training_on_ragged_batches_equals_training_at_exact_shapes():
     options = {"loss": "cross_entropy", "optimizer": optax.sgd(0.05)}
     padded, exact = (suture.Trainer(classifier(), deterministic=flag, **options) for flag in (False, True))

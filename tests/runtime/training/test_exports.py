@@ -28,6 +28,7 @@ def logits(model):
     return run_onnxruntime(model, FEED)["logits"]
 
 
+@pytest.mark.slow
 def test_five_steps_equal_pytorchs_in_every_form_that_is_saved(path, tmp_path):
     with warnings.catch_warnings(action="error", category=suture.TrainingWarning):
         trainer = suture.Trainer(path, optimizer=optax.sgd(0.1))

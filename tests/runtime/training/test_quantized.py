@@ -63,6 +63,7 @@ def test_the_masters_start_at_the_original_and_round_to_the_file(form):
 
 
 @pytest.mark.parametrize("form", forms(*QUICK))
+@pytest.mark.slow
 def test_a_teacher_wins_accuracy_back_in_a_file_of_the_same_form(form, tmp_path):
     name, model = quantized(form)
     trainer, held_out = suture.Trainer(model, teacher=float_model(name)), batch(name, 1000, 512)
@@ -127,6 +128,7 @@ def test_adapters_train_on_every_form(form, tmp_path):
 
 
 @pytest.mark.parametrize("form", [QUICK[0], pytest.param("operators per channel", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_run_resumes_to_the_bit(form, tmp_path):
     name, model = quantized(form)
     whole, resumed = (suture.Trainer(model, teacher=float_model(name)) for _ in range(2))
