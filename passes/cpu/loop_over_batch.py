@@ -10,8 +10,8 @@ from ...graph.processor import host_processor
 from ...graph.schemas import draws
 from ...graph.traits import PRODUCTS, RESHAPES, axis_map, is_projection, is_static, sizes
 from ..pipeline.base import Pass
+from .layers import CONVOLUTION
 
-_CONVOLUTION = "suture.ChannelsLastConv"
 _MIN_PART_BYTES = 2 << 20
 # With fewer rows, a product spends its time on reading the weights again.
 _MIN_ROWS = 512
@@ -30,10 +30,10 @@ class LoopOverBatch(Pass, named=False):
 
     def apply(self, model: Model) -> None:
         graph = model.graph
-        if host_processor().cores > _MAX_CORES or not any(node.kind == _CONVOLUTION for node in graph.nodes):
+        if host_processor().cores > _MAX_CORES or not any(node.kind == CONVOLUTION for node in graph.nodes):
             return
         infer_types(model)
-        images = [node.outputs[0] for node in graph.nodes if node.kind == _CONVOLUTION and is_static(node)]
+        images = [node.outputs[0] for node in graph.nodes if node.kind == CONVOLUTION and is_static(node)]
         if not images or (parts := _count_parts(max(images, key=_bytes))) < 2:
             return
         data, fixed, varying = set(model.required_inputs), [], []
@@ -66,7 +66,7 @@ def _count_parts(largest: Tensor) -> int:
 
 
 def _is_product(node: Node) -> bool:
-    return node.kind in (_CONVOLUTION, "MatMul")
+    return node.kind in (CONVOLUTION, "MatMul")
 
 
 def _pays(run: Sequence[Node], parts: int) -> bool:
@@ -82,8 +82,8 @@ def _splits(node: Node, data: Collection[Tensor], parts: int) -> bool:
         return False
     if node.kind in RESHAPES:
         return own == node.inputs[:1]
-    if node.kind in PRODUCTS or node.kind == _CONVOLUTION:
-        is_layer = node.kind == _CONVOLUTION or (_is_product(node) and is_projection(node))
+    if node.kind in PRODUCTS or node.kind == CONVOLUTION:
+        is_layer = node.kind == CONVOLUTION or (_is_product(node) and is_projection(node))
         if not is_layer or math.prod(dims[:-1]) < parts * _MIN_ROWS:
             return False
     axes = axis_map(node)

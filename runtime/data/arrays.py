@@ -107,9 +107,7 @@ def _open(path: Path) -> Mapping[str, Array]:
 
 def _open_safetensors(path: Path) -> Mapping[str, Array]:
     source, weights = _Source(path), read_safetensors(path).items()
-    return {
-        n: _FileArray(source, w.offset, w.dtype, w.shape) if isinstance(w, FileWeight) else w.load() for n, w in weights
-    }
+    return {n: _FileArray(source, w.offset, w.dtype, w.shape) for n, w in weights if isinstance(w, FileWeight)}
 
 
 def _open_npz(path: Path) -> Mapping[str, Array]:
